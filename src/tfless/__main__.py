@@ -1,0 +1,5 @@
+import sys
+
+from tfless.cli import main
+
+sys.exit(main())

@@ -1,0 +1,67 @@
+"""The `tfless` command.
+
+Each subcommand is a module here with `add_arguments(parser)` and `run(args) -> int`. Only the one that
+runs is imported, which keeps start-up short.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from tfless import __version__
+from tfless.cli.output import FAILED, note
+from tfless.errors import Error
+
+COMMANDS = {
+    "ls": "list tensors with their dtypes, shapes and sizes",
+    "show": "print a tensor's values",
+    "verify": "check every checksum and explain any damage",
+    "stats": "ranges, means, NaN counts and histograms",
+    "diff": "compare the tensors of two files",
+    "convert": "write tensors to another format, with optional edits",
+    "average": "write the mean of several checkpoints",
+    "graph": "describe a SavedModel or graph: signatures, ops and nodes",
+    "check": "say which TensorFlow releases can load a model",
+    "op": "print an op's signature and history",
+    "inspect-checkpoint": "the flags and output of TensorFlow's inspect_checkpoint",
+}
+
+
+def build_parser(only: Sequence[str] | None = None) -> argparse.ArgumentParser:
+    """The parser, with the arguments of the commands in `only` (by default, of all)."""
+    parser = argparse.ArgumentParser(
+        prog="tfless",
+        description="TensorFlow's files, without TensorFlow.",
+        epilog="Exit status: 0 fine; 1 a finding (damage, a difference, NaNs, an incompatibility); 2 failed.",
+    )
+    parser.add_argument("--version", action="version", version=f"tfless {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        if only is None or name in only:
+            module = import_module(f"tfless.cli.{name.replace('-', '_')}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = build_parser(only=argv[:1]).parse_args(argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except Error as error:
+        note(f"error: {error}")
+        return FAILED
+    except BrokenPipeError:
+        # The reader has what it wanted. Without this, Python complains when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130

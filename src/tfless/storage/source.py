@@ -1,0 +1,119 @@
+"""A file as byte ranges. Formats read through this and never open files themselves."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from tfless.errors import TruncatedError
+
+
+class Tuning(NamedTuple):
+    """How to shape reads for one kind of storage. Sizes are in bytes."""
+
+    gap: int  # Unwanted bytes that are cheaper to read through than to skip.
+    request: int  # The size of one read.
+    task: int  # The most that one thread takes on at a time.
+    threads: int | None  # None: one a core.
+
+
+# A request is small enough to be checksummed while it is still in the processor's cache.
+LOCAL = Tuning(gap=4 << 10, request=256 << 10, task=8 << 20, threads=None)
+
+
+class Source(ABC):
+    """Random access to one file. Safe to share between threads: there is no position."""
+
+    name: str  # Fit for messages: holds no credentials.
+    tuning = LOCAL
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The length in bytes. The first use raises MissingFileError if there is no such file."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill a flat byte buffer completely, or raise TruncatedError."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Exactly `size` bytes. The range is checked against the file before anything is allocated."""
+        self.require(offset + size)
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def head(self, size: int = 1024) -> bytes:
+        """The first `size` bytes, or all of a shorter file."""
+        return self.read(0, min(size, self.size))
+
+    def require(self, end: int) -> None:
+        """Raise TruncatedError unless the file reaches `end`."""
+        if end > self.size:
+            raise truncated(self.name, self.size, end)
+
+    def map(self) -> memoryview | None:
+        """The whole file as read-only memory that outlives `close`, or None where that needs a copy."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Release handles. A later read may open them again."""
+
+
+class BytesSource(Source):
+    """Bytes already in memory: a decompressed block, say."""
+
+    def __init__(self, data: bytes | bytearray | memoryview, name: str = "") -> None:
+        self._data = memoryview(data).cast("B")
+        self.name = name
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.require(offset + len(buffer))
+        buffer[:] = self._data[offset : offset + len(buffer)]
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.require(offset + size)
+        return self._data[offset : offset + size].tobytes()
+
+    def map(self) -> memoryview:
+        return self._data.toreadonly()
+
+
+class Window(Source):
+    """A stretch of another source, addressed from its own start."""
+
+    def __init__(self, source: Source, offset: int, size: int, name: str | None = None) -> None:
+        self._source = source
+        self._offset = offset
+        self._size = size
+        self.name = name or source.name
+        self.tuning = source.tuning
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.require(offset + len(buffer))
+        self._source.read_into(self._offset + offset, buffer)
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.require(offset + size)
+        return self._source.read(self._offset + offset, size)
+
+    def map(self) -> memoryview | None:
+        self._source.require(self._offset + self._size)
+        whole = self._source.map()
+        return None if whole is None else whole[self._offset : self._offset + self._size]
+
+
+def truncated(name: str, size: int, needed: int) -> TruncatedError:
+    return TruncatedError(
+        f"the file is truncated: it has {size:,} bytes and needs {needed:,}, so {needed - size:,} bytes are "
+        "missing. A copy, download or save probably stopped early; fetch the file again.",
+        path=name,
+    )
