@@ -124,7 +124,7 @@ def _scalar(field: _Field, token: bytes) -> bytes:
     return encoded
 
 
-def _expanded_any(any_type: Any, name: bytes, wire: bytearray) -> _Field | None:
+def _expanded_any(any_type: Any, name: Any, wire: bytearray) -> _Field | None:
     """`[host/package.Name] { ... }` inside an Any stands for its `type_url` and `value`."""
     if not name.startswith(b"["):
         return None
@@ -158,6 +158,10 @@ def _encoding(field: Any) -> tuple[int, Callable[[bytes], bytes] | None]:
         field.TYPE_DOUBLE: (FIXED64, partial(_float, "<d")),
         field.TYPE_INT32: (VARINT, lambda token: varint(_integer("<i", token))),
         field.TYPE_INT64: (VARINT, lambda token: varint(_integer("<q", token))),
+        field.TYPE_SINT64: (
+            VARINT,
+            lambda token: varint((value := _integer("<q", token)) << 1 ^ value >> 63),
+        ),
         field.TYPE_UINT32: (VARINT, lambda token: varint(_integer("<I", token))),
         field.TYPE_UINT64: (VARINT, lambda token: varint(_integer("<Q", token))),
         field.TYPE_FIXED32: (FIXED32, lambda token: struct.pack("<I", _integer("<I", token))),
