@@ -105,7 +105,8 @@ class DType:
 
         if not hasattr(ml_dtypes, self.array_name):
             raise UnimplementedError(f"{self.name} needs a newer ml_dtypes: pip install --upgrade ml_dtypes")
-        return np.dtype(getattr(ml_dtypes, self.array_name))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.array_name)
+        return np.dtype(scalar)
 
     @property
     def as_numpy_dtype(self) -> type[Any]:

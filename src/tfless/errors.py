@@ -46,7 +46,16 @@ class NotFoundError(OpError):
 
 
 class TensorNotFoundError(NotFoundError, KeyError):
-    """The file has no tensor of that name."""
+    """The file has no tensor of that name. The text offers the nearest of the `known` names."""
+
+    known: Iterable[str] = ()
+
+    def __str__(self) -> str:
+        # Not before it is shown: scripts probe for thousands of names and discard the errors.
+        if self.known:
+            self.reason += did_you_mean(self.tensor or "", self.known) or " `tfless ls` lists the names."
+            self.known = ()
+        return super().__str__()
 
 
 class OpNotFoundError(NotFoundError, KeyError):
@@ -70,6 +79,10 @@ class DataLossError(OpError):
 
 class TruncatedError(DataLossError):
     """A file ends before the bytes that it should hold."""
+
+
+class ChecksumError(DataLossError):
+    """Bytes do not match the checksum that was stored with them."""
 
 
 class InvalidArgumentError(OpError, ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tfless.errors import TruncatedError
@@ -43,6 +44,15 @@ class Source(ABC):
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
 
+    def scan(self, offset: int, size: int) -> Iterator[memoryview]:
+        """A range in consecutive parts. Each is valid only until the next is asked for."""
+        self.require(offset + size)
+        buffer = memoryview(bytearray(min(size, self.tuning.request)))
+        for start in range(0, size, self.tuning.request):
+            part = buffer[: size - start]
+            self.read_into(offset + start, part)
+            yield part
+
     def head(self, size: int = 1024) -> bytes:
         """The first `size` bytes, or all of a shorter file."""
         return self.read(0, min(size, self.size))
@@ -55,6 +65,9 @@ class Source(ABC):
     def map(self) -> memoryview | None:
         """The whole file as read-only memory that outlives `close`, or None where that needs a copy."""
         return None
+
+    def pin(self) -> None:  # noqa: B027
+        """Hold on to the file as it is now, if that is cheap, in case it is replaced before it is read."""
 
     def close(self) -> None:  # noqa: B027
         """Release handles. A later read may open them again."""
@@ -78,6 +91,10 @@ class BytesSource(Source):
     def read(self, offset: int, size: int) -> bytes:
         self.require(offset + size)
         return self._data[offset : offset + size].tobytes()
+
+    def scan(self, offset: int, size: int) -> Iterator[memoryview]:
+        self.require(offset + size)
+        yield self._data[offset : offset + size]
 
     def map(self) -> memoryview:
         return self._data.toreadonly()

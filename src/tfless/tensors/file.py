@@ -1,0 +1,217 @@
+"""TensorFile: the read-only, lazy mapping that everything opens as."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from tfless.dtypes import DType
+from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, TensorNotFoundError
+from tfless.storage.source import LOCAL
+from tfless.tensors.ledger import Ledger
+from tfless.tensors.pieces import Array, Region, Shape, Spec
+from tfless.tensors.roles import Role, Roles, roles_from_names
+
+if TYPE_CHECKING:
+    from tfless.tensors.lazy import LazyTensor
+
+# A tensor's name and the wanted region; None for all of it.
+Part = tuple[str, Region | None]
+
+
+class Label(NamedTuple):
+    """What a tensor is called in the program that saved it, where the format records that."""
+
+    path: tuple[str, ...]  # From the root object down.
+    variable: str = ""
+
+
+class TensorInfo:
+    """What the index says of one tensor."""
+
+    __slots__ = ("_file", "dtype", "name", "nbytes", "shape")
+    dtype: DType
+    shape: Shape
+    nbytes: int
+
+    def __init__(self, file: TensorFile, name: str, spec: Spec) -> None:
+        self._file = file
+        self.name = name
+        self.dtype, self.shape, self.nbytes = spec
+
+    @property
+    def role(self) -> Role:
+        """One of "weight", "optimizer", "ema" and "bookkeeping". In doubt, a weight."""
+        return self._file.roles.of(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorInfo) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"TensorInfo({self.name!r}, {self.dtype.name}, shape={self.shape}, nbytes={self.nbytes})"
+
+    def _key(self) -> tuple[str, DType, Shape, int]:
+        return self.name, self.dtype, self.shape, self.nbytes
+
+
+class TensorFile(Mapping[str, "Array"]):
+    """Tensors by name, in sorted order. Thread-safe. Each look-up reads a fresh, verified array.
+
+    A subclass gives `_names`, `_find` and `_read`; formats get the last from `StoredFile`.
+    """
+
+    format = "tensors"  # For people: "V2 checkpoint", say.
+    tuning = LOCAL
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.closed = False
+
+    # For users.
+
+    def __getitem__(self, name: str) -> Array:
+        return self.read([(name, None)])[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._find(name) is not None
+
+    def info(self, name: str) -> TensorInfo:
+        return TensorInfo(self, name, self.spec(name))
+
+    def lazy(self, name: str) -> LazyTensor:
+        """A handle that reads only what is indexed."""
+        from tfless.tensors.lazy import LazyTensor
+
+        return LazyTensor(self, name)
+
+    def load(self, names: Iterable[str] | None = None, *, mmap: bool = False) -> dict[str, Array]:
+        """Many tensors at once, on all cores. With `mmap`, read-only views of the file where possible."""
+        self._require_open()
+        if isinstance(names, str):
+            names = [names]
+        names = self.names if names is None else list(dict.fromkeys(names))
+        mapped = self._map(names) if mmap else {}
+        rest = [name for name in names if name not in mapped] if mapped else names
+        arrays = dict(zip(rest, self.read([(name, None) for name in rest]), strict=True))
+        if mmap:
+            for array in arrays.values():
+                array.flags.writeable = False
+            return {name: mapped[name] if name in mapped else arrays[name] for name in names}
+        return arrays
+
+    def close(self) -> None:
+        self.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<TensorFile {self.path!r}: {self.format}{', closed' * self.closed}>"
+
+    def _repr_html_(self) -> str:
+        from tfless.tensors.html import notebook_table
+
+        return notebook_table(self)
+
+    # Mapping's comparison would read every tensor.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    # For tools.
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        return sorted(self._names())
+
+    def spec(self, name: str) -> Spec:
+        found = self._find(name) if isinstance(name, str) else None
+        if found is None:
+            raise self._not_found(name)
+        return found
+
+    def specs(self) -> dict[str, Spec]:
+        """Every tensor's Spec, sorted by name."""
+        return {name: self.spec(name) for name in self.names}
+
+    def read(self, parts: Sequence[Part], ledger: Ledger | None = None) -> list[Array]:
+        """An array for each part.
+
+        With a `ledger`, the work stays on this thread and checks are left for the caller to settle.
+        """
+        self._require_open()
+        if ledger is not None:
+            return self._read(parts, ledger, threaded=False)
+        ledger = Ledger()
+        arrays = self._read(parts, ledger, threaded=True)
+        if all(region is not None for _, region in parts):
+            ledger.excuse_passed()
+        ledger.settle()
+        return arrays
+
+    def is_splittable(self, name: str) -> bool:
+        """Whether reading a region costs in proportion to the region, and not to the tensor."""
+        return True
+
+    # Hooks for what only a format knows.
+
+    @cached_property
+    def roles(self) -> Roles:
+        return roles_from_names(self.specs())
+
+    def labels(self) -> Mapping[str, Label]:
+        return {}
+
+    def origin(self, name: str) -> str:
+        """Where the tensor came from, such as an op and a source line; empty if unknown."""
+        return ""
+
+    def bookkeeping_after(self, kept: Mapping[str, str]) -> Mapping[str, bytes]:
+        """New values for scalar string tensors that describe the others, once only `kept` remain.
+
+        `kept` maps old names to new ones. These tensors are kept through every edit.
+        """
+        return {}
+
+    @abstractmethod
+    def _names(self) -> Iterable[str]: ...
+
+    @abstractmethod
+    def _find(self, name: str) -> Spec | None: ...
+
+    @abstractmethod
+    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]: ...
+
+    def _map(self, names: Sequence[str]) -> dict[str, Array]:
+        return {}
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise InvalidArgumentError("the file is closed. Read inside the `with` block.", path=self.path)
+
+    def _not_found(self, name: Any) -> Error:
+        if not isinstance(name, str):
+            return _NameTypeError(f"a tensor's name is a str, not {type(name).__name__}.", path=self.path)
+        error = TensorNotFoundError(f"not found in this {self.format}.", path=self.path, tensor=name)
+        try:
+            error.known = self.names
+        except Error:  # A damaged index elsewhere: no suggestions.
+            return error
+        return error
+
+
+class _NameTypeError(InvalidTypeError, TensorNotFoundError):
+    """A KeyError too, as from any mapping."""

@@ -1,0 +1,171 @@
+"""Checking checksums when a span is read in parts: by several threads, chunk by chunk, or only partly.
+
+Each read enters the CRC of the bytes that it fetched. Settling fetches whatever no read covered, joins
+the CRCs in order and compares. So each byte is read once, however the work was divided.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from tfless.errors import ChecksumError, Error
+from tfless.storage.source import Source
+from tfless.tensors.crc import combine, crc_function
+from tfless.tensors.pieces import Piece
+from tfless.tensors.runs import Run, Wanted, group_runs, run_limit
+from tfless.tensors.threads import Mapper, gather
+
+Progress = Callable[[int, int], None]  # Called with the bytes done and the total.
+Explain = Callable[[Error], Error]
+
+_ZERO_RUN = 512  # A disk sector: the least that a crash or a sparse download leaves unwritten.
+_passed: WeakKeyDictionary[Source, set[tuple[int, int, int]]] = WeakKeyDictionary()
+
+
+class Account(NamedTuple):
+    """One checksummed span, and the `(start, end, crc)` of each part of it that has been read."""
+
+    source: Source
+    start: int
+    end: int
+    crc: int
+    is_zip: bool
+    tensors: set[str]
+    explain: Explain
+    parts: list[tuple[int, int, int]]
+
+
+class Ledger:
+    """Values read under a ledger are unverified until `settle` has returned."""
+
+    def __init__(self) -> None:
+        # Keyed by name rather than by object, so that ledgers from other processes merge.
+        self._accounts: dict[tuple[str, int, int, int], Account] = {}
+
+    def account(self, piece: Piece, tensor: str, explain: Explain) -> Account:
+        """The account for the checksum of `piece`, which must have one."""
+        assert piece.crc is not None
+        start, size, is_zip = piece.span or (piece.offset, piece.size, False)
+        new = Account(piece.source, start, start + size, piece.crc, is_zip, set(), explain, [])
+        account = self._accounts.setdefault((piece.source.name, start, size, piece.crc), new)
+        account.tensors.add(tensor)
+        return account
+
+    def merge(self, other: Ledger) -> None:
+        for key, account in other._accounts.items():
+            mine = self._accounts.setdefault(key, account)
+            if mine is not account:
+                mine.tensors.update(account.tensors)
+                mine.parts.extend(account.parts)
+
+    def excuse_passed(self) -> None:
+        """Drop the spans that have passed since their file was opened."""
+        for key, account in list(self._accounts.items()):
+            if key[1:] in _passed.get(account.source, ()):
+                del self._accounts[key]
+
+    def settle(self, mapper: Mapper | None = None) -> None:
+        """Raise the first failure, if there is one."""
+        for failure in self.failures(mapper) if self._accounts else ():
+            raise failure
+
+    def failures(self, mapper: Mapper | None = None, progress: Progress | None = None) -> Iterator[Error]:
+        """An error for each tensor in a span that does not match, or cannot be read."""
+        accounts = list(self._accounts.values())
+        unreadable = _fill_gaps(accounts, mapper, progress)
+        for index, account in enumerate(accounts):
+            source, start, end, expected, is_zip = account[:5]
+            failure = unreadable.get(index)
+            if failure is None:
+                crc = 0
+                for part_start, part_end, part_crc in account.parts:
+                    crc = combine(crc, part_crc, part_end - part_start, is_zip)
+                if crc == expected:
+                    _passed.setdefault(source, set()).add((start, end - start, expected))
+                    continue
+                failure = mismatch(source, start, end - start)
+            for tensor in sorted(account.tensors):
+                yield account.explain(type(failure)(failure.reason, path=failure.path, tensor=tensor))
+
+
+def mismatch(source: Source, offset: int, size: int) -> ChecksumError:
+    """The error for a span that fails its checksum, with the likely cause."""
+    where = f"bytes {offset:,} to {offset + size:,} do not match their checksum."
+    if (zeros := _find_zeros(source, offset, size)) is not None:
+        cause = f"They are zero-filled from byte {zeros:,}, as after an unfinished download or a crash."
+    else:
+        cause = "They changed after saving, probably by a flipped bit on disk or in transfer."
+    return ChecksumError(f"{where} {cause} Fetch the file again or restore a backup.", path=source.name)
+
+
+def _find_zeros(source: Source, offset: int, size: int) -> int | None:
+    zeros = bytes(max(min(size, _ZERO_RUN), 4))
+    for part in source.scan(offset, size):
+        if (found := bytes(part).find(zeros)) >= 0:
+            return offset + found
+        offset += len(part)
+    return None
+
+
+def _fill_gaps(accounts: list[Account], mapper: Mapper | None, progress: Progress | None) -> dict[int, Error]:
+    """Make each account's parts tile its span. Returns the errors of those that cannot be read, by index."""
+    gaps: dict[Source, list[Wanted]] = defaultdict(list)
+    for index, account in enumerate(accounts):
+        step = account.source.tuning.task
+        for start, end in _take_gaps(account):
+            for at in range(start, end, step):
+                gaps[account.source].append((at, min(at + step, end), account.is_zip, index))
+    runs = [run for source, wanted in gaps.items() for run in group_runs(source, wanted)]
+    if not runs:
+        return {}
+    mapper = mapper or partial(gather, threads=runs[0].source.tuning.threads)
+    unreadable: dict[int, Error] = {}
+    done, total = 0, sum(run.end - run.start for run in runs)
+    for run, crcs in zip(runs, mapper(_checksum_run, runs), strict=True):
+        for (start, end, _, index), crc in zip(run.members, crcs, strict=True):
+            if isinstance(crc, Error):
+                unreadable[index] = crc
+            else:
+                accounts[index].parts.append((start, end, crc))
+        done += run.end - run.start
+        if progress:
+            progress(done, total)
+    for account in accounts:
+        account.parts.sort()
+    return unreadable
+
+
+def _take_gaps(account: Account) -> Iterator[tuple[int, int]]:
+    """The ranges that no part covers. Parts that overlap an earlier one are dropped."""
+    parts = sorted(account.parts)
+    account.parts.clear()
+    position = account.start
+    for part in parts:
+        if part[0] >= position:
+            if part[0] > position:
+                yield position, part[0]
+            account.parts.append(part)
+            position = part[1]
+    if position < account.end:
+        yield position, account.end
+
+
+def _checksum_run(run: Run) -> list[int | Error]:
+    source, first, last, members = run
+    try:
+        if len(members) == 1:
+            crc, function = 0, crc_function(members[0][2])
+            for part in source.scan(first, last - first):
+                crc = function(part, crc)
+            return [crc]
+        assert last - first <= run_limit(source)
+        data = memoryview(source.read(first, last - first))
+        return [
+            crc_function(is_zip)(data[start - first : end - first], 0) for start, end, is_zip, _ in members
+        ]
+    except Error as error:
+        return [error] * len(members)

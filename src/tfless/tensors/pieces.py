@@ -1,0 +1,86 @@
+"""How a format describes a tensor: a Spec for what it is, and Pieces for where its values are."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from tfless.dtypes import DType
+from tfless.errors import DataLossError, ResourceExhaustedError
+from tfless.storage.source import Source
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Array: TypeAlias = "NDArray[Any]"
+Shape = tuple[int, ...]
+# The wanted indices of each axis, ascending.
+Region = tuple[range, ...]
+
+MAX_RANK = 32  # The most that every supported NumPy can hold.
+
+
+class Spec(NamedTuple):
+    """`nbytes` is the size as an array; for strings and variants, the size as stored."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+
+
+def make_spec(dtype: DType, dims: Iterable[int], stored_size: int = 0) -> Spec:
+    """A Spec from what a file claims, refusing shapes that no array can have."""
+    shape = tuple(dims)
+    if len(shape) > MAX_RANK:
+        raise ResourceExhaustedError(f"rank {len(shape)} is past the limit of {MAX_RANK}.")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * (dtype.size or 8) >> 63:
+        raise DataLossError(f"the shape {list(shape)} is impossible, so the file is damaged.")
+    return Spec(dtype, shape, stored_size if dtype.is_object else math.prod(shape) * dtype.size)
+
+
+class Decoder(ABC):
+    """Turns stored bytes that are not plain elements (strings, varints, compressed data) into an array."""
+
+    @abstractmethod
+    def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
+        """A fresh, writable, C-order array. Check sizes against `stored` before allocating.
+
+        `verify` concerns checksums inside the encoding; the engine checks the Piece's own.
+        """
+
+    def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
+        """Raise what `decode` would. Override this to do so in bounded memory."""
+        self.decode(stored, dtype, shape, True)
+
+
+class Span(NamedTuple):
+    """The bytes that a checksum covers, when they are more than the piece's own."""
+
+    offset: int
+    size: int
+    is_zip: bool = False  # zip's CRC-32 rather than CRC-32C.
+
+
+class Piece(NamedTuple):
+    """A box of a tensor's elements, stored in `size` bytes at `offset`.
+
+    Without a `decoder` the bytes are the elements themselves, and the format has checked that `size` fits
+    the shape. A tensor's pieces cover it exactly once; whatever reaches beyond its shape is ignored.
+    """
+
+    source: Source
+    offset: int
+    size: int
+    crc: int | None = None  # Unmasked.
+    span: Span | None = None
+    big_endian: bool = False
+    decoder: Decoder | None = None
+    start: Shape | None = None  # None: the origin.
+    shape: Shape | None = None  # None: the tensor's.
+    order: Shape | None = None  # Raw pieces: the axes from slowest to fastest. None: C order.
+
+
+def whole(shape: Shape) -> Region:
+    return tuple(map(range, shape))

@@ -1,0 +1,65 @@
+"""StoredFile: a TensorFile whose tensors are pieces of files. Every format is one."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+
+from tfless.errors import Error
+from tfless.storage.source import Source
+from tfless.tensors.file import Part, TensorFile
+from tfless.tensors.ledger import Ledger
+from tfless.tensors.pieces import Array, Piece, Spec
+
+
+class StoredFile(TensorFile):
+    """A format gives `_names`, `_find` and `_pieces`, and appends any further files to `sources`."""
+
+    has_checksums = False
+
+    def __init__(self, path: str, source: Source, verify: bool) -> None:
+        super().__init__(path)
+        self.sources = [source]
+        self.tuning = source.tuning
+        self.verifies = verify
+
+    def layout(self, name: str) -> tuple[Spec, Sequence[Piece]]:
+        """What a tensor is and where it is stored."""
+        spec = self.spec(name)
+        try:
+            return spec, self._pieces(name, spec)
+        except Error as error:
+            raise self.explain(error.about(tensor=name)) from None
+
+    def explain(self, error: Error) -> Error:
+        """Hook: the error to raise for a failed read, with whatever more the format can tell of the cause."""
+        return error.about(path=self.path)
+
+    def survey(self) -> tuple[Iterable[str], list[Error]]:
+        """Hook for `verify`: the names that can still be listed, and problems that belong to no tensor."""
+        return self.names, []
+
+    def is_splittable(self, name: str) -> bool:
+        return not any(piece.decoder for piece in self.layout(name)[1])
+
+    def release(self) -> None:
+        """Let go of file handles. They are opened again when needed."""
+        for source in self.sources:
+            source.close()
+
+    def close(self) -> None:
+        super().close()
+        self.release()
+
+    @abstractmethod
+    def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]: ...
+
+    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+        from tfless.tensors.read import read_parts
+
+        return read_parts(self, parts, ledger, threaded)
+
+    def _map(self, names: Sequence[str]) -> dict[str, Array]:
+        from tfless.tensors.read import map_tensors
+
+        return map_tensors(self, names)
