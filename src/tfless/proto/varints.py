@@ -9,24 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfless.errors import DataLossError
-from tfless.proto.wire import MAX_VARINT_BYTES
+from tfless.proto.schema import parse
+from tfless.proto.wire import MAX_VARINT_BYTES, bytes_header
 from tfless.storage.source import Source
 
 # Bytes decoded at a time: few enough for the temporary arrays to stay in the processor's cache.
-_STEP = 128 << 10
+_STEP = 64 << 10
+_NARROW, _WIDE = 1, 2  # The fields of the Varints message.
 
 
 def iter_varints(source: Source, count: int) -> Iterator[tuple[NDArray[Any], int]]:
     """The first `count` varints of `source` in batches of unsigned values, each with the offset after it."""
-    position = 0
-    step = max(_STEP, source.tuning.gap)
-    while count:
-        size = min(step, source.size - position, count * MAX_VARINT_BYTES)
-        data = np.frombuffer(source.read(position, size), np.uint8)
-        values, used = _decode(data, count)
-        position += used
-        count -= len(values)
-        yield values, position
+    return _batches(source, count, _WIDE)
 
 
 def read_varints(source: Source, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -35,7 +29,7 @@ def read_varints(source: Source, count: int, dtype: np.dtype[Any]) -> NDArray[An
         raise DataLossError(f"{count:,} values cannot fit in {source.size:,} bytes")
     result = np.empty(count, dtype)
     done = position = 0
-    for values, position in iter_varints(source, count):  # noqa: B007
+    for values, position in _batches(source, count, _NARROW if dtype.itemsize == 4 else _WIDE):  # noqa: B007
         result[done : done + len(values)] = values
         done += len(values)
     if position != source.size:
@@ -43,29 +37,47 @@ def read_varints(source: Source, count: int, dtype: np.dtype[Any]) -> NDArray[An
     return result
 
 
+def count_varints(data: bytes | memoryview) -> int:
+    """How many varints end in `data`."""
+    signed = np.frombuffer(data, np.int8)
+    step = 4 * _STEP
+    return sum(int(np.count_nonzero(signed[at : at + step] >= 0)) for at in range(0, len(signed), step))
+
+
 def encode_varints(values: NDArray[Any]) -> bytes:
     """A flat integer or bool array as varints; a negative number takes ten bytes."""
-    return b"".join(_encode(values[at : at + _STEP // 8]) for at in range(0, len(values), _STEP // 8))
+    return b"".join(_encode(values[at : at + _STEP // 4]) for at in range(0, len(values), _STEP // 4))
 
 
-def _decode(data: NDArray[np.uint8], count: int) -> tuple[NDArray[Any], int]:
+def _batches(source: Source, count: int, field: int) -> Iterator[tuple[NDArray[Any], int]]:
+    position = 0
+    step = max(_STEP, source.tuning.gap)
+    while count:
+        size = min(step, source.size - position, count * MAX_VARINT_BYTES)
+        values, used = _decode(source.read(position, size), count, field)
+        position += used
+        count -= len(values)
+        yield values, position
+
+
+def _decode(data: bytes, count: int, field: int) -> tuple[NDArray[Any], int]:
     """Up to `count` whole varints from the front of `data`, and the bytes that they take."""
-    if len(data) and data[:count].max() < 0x80:
-        return data[:count], min(count, len(data))
-    ends = np.flatnonzero(data < 0x80)[:count]
-    if not len(ends):
+    if data and data[:count].isascii():
+        values = np.frombuffer(data[:count], np.uint8)
+        return values, len(values)
+    # What follows the last varint that is wanted may be anything, so the parser must not see it.
+    first = 0 if count < len(data) else max(len(data) - MAX_VARINT_BYTES, 0)
+    ends = np.flatnonzero(np.frombuffer(data, np.int8)[first:] >= 0)[:count]
+    if not len(ends) and len(data) < MAX_VARINT_BYTES:
         raise DataLossError("fewer values are stored than the shape calls for")
-    starts = np.concatenate(([0], ends[:-1] + 1))
-    sizes = ends - starts + 1
-    longest = int(sizes.max())
-    if longest > MAX_VARINT_BYTES:
-        raise DataLossError("a variable-length number is too long")
-    values = (data[starts] & 0x7F).astype(np.uint64)
-    for index in range(1, longest):
-        digits = data.take(starts + index, mode="clip") & 0x7F
-        digits *= sizes > index
-        values |= digits.astype(np.uint64) << np.uint64(7 * index)
-    return values, int(ends[-1]) + 1
+    used = first + int(ends[-1]) + 1 if len(ends) else len(data)
+    try:
+        message = parse("varints", "Varints", bytes_header(field, used) + memoryview(data)[:used])
+    except DataLossError:
+        raise DataLossError("a variable-length number is too long") from None
+    if field == _NARROW:
+        return np.asarray(message.narrow, np.uint32), used
+    return np.asarray(message.wide, np.uint64), used
 
 
 def _encode(values: NDArray[Any]) -> bytes:
