@@ -1,0 +1,96 @@
+"""XLA's PrimitiveType, to and from NumPy dtypes. The element types come from `tfless.dtypes`."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+from tfless import dtypes
+from tfless.dtypes import DType
+from tfless.errors import InvalidTypeError, UnimplementedError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class PrimitiveType(IntEnum):
+    """What a shape holds: `F32`, `PRED`, `BF16` and the other element types, or one of the four below."""
+
+    _ignore_ = "number element"
+
+    TUPLE = 13
+    OPAQUE_TYPE = 14
+    TOKEN = 17
+    BUFFER = 34
+    for number, element in sorted(dtypes.BY_XLA_ENUM.items()):
+        vars()[str(element.xla_name).upper()] = number
+
+    @classmethod
+    def _missing_(cls, value: object) -> PrimitiveType:
+        if value == 0:
+            raise InvalidTypeError("PRIMITIVE_TYPE_INVALID (0) is not a type: the element type is unset")
+        raise UnimplementedError(f"XLA primitive type {value!r} is unknown; a newer tfless may have it")
+
+    @property
+    def text(self) -> str:
+        """The name in XLA's text: `f32`, `token`."""
+        return self.name.lower().removesuffix("_type")
+
+    @property
+    def dtype(self) -> DType:
+        """The tfless type of one element."""
+        if self not in dtypes.BY_XLA_ENUM:
+            raise InvalidTypeError(f"XLA's {self.name} has no elements, so it has no NumPy type")
+        return dtypes.BY_XLA_ENUM[self]
+
+    @property
+    def bits(self) -> int:
+        """The bits that one element needs. In an array, one of under 8 bits still takes a byte."""
+        # Only the types of one byte can be narrower, and their names start with the width: s4, f6e3m2fn.
+        if self.dtype.size > 1:
+            return 8 * self.dtype.size
+        return 1 if self.dtype.is_bool else int(self.name[1])
+
+
+BY_TEXT = {member.text: member for member in PrimitiveType}
+
+
+def to_numpy_dtype(primitive_type: int | str) -> np.dtype[Any]:
+    """The dtype for a PrimitiveType, its number or its name. TUPLE gives the object dtype."""
+    import numpy as np
+
+    if isinstance(primitive_type, str):
+        text = primitive_type.lower().removesuffix("_type")
+        if text not in BY_TEXT:
+            raise InvalidTypeError(f"XLA has no primitive type {primitive_type!r}; give a name such as 'f32'")
+        primitive_type = BY_TEXT[text]
+    member = PrimitiveType(primitive_type)
+    return np.dtype(object) if member is PrimitiveType.TUPLE else member.dtype.numpy
+
+
+def to_primitive_type(dtype: Any) -> PrimitiveType:
+    """The PrimitiveType for a dtype in either byte order, or for its name. The object dtype gives TUPLE."""
+    import numpy as np
+
+    known = dtypes.BY_NAME.get(dtype) if isinstance(dtype, str) else dtype
+    if not isinstance(known, DType):
+        try:
+            # NumPy reads None as float64.
+            dtype = np.dtype("None" if dtype is None else dtype)
+        except (TypeError, ValueError, SyntaxError):
+            raise InvalidTypeError(f"{dtype!r} is not a NumPy dtype") from None
+        if dtype.kind == "O":
+            return PrimitiveType.TUPLE
+        known = dtypes.from_numpy(dtype)
+    if known.xla_enum is None:
+        raise InvalidTypeError(f"XLA has no primitive type for {dtype}")
+    return PrimitiveType(known.xla_enum)
+
+
+def is_valid_numpy_type(dtype: Any) -> bool:
+    """Whether `to_primitive_type` accepts this dtype."""
+    try:
+        to_primitive_type(dtype)
+    except InvalidTypeError:
+        return False
+    return True
