@@ -1,0 +1,116 @@
+"""A dump as a TensorFile."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+
+from tfless.dtypes import DType
+from tfless.errors import DataLossError, Error, ResourceExhaustedError, TruncatedError
+from tfless.formats.hlo.contents import Contents
+from tfless.formats.hlo.sniff import Identity, identify_dump
+from tfless.storage.source import BytesSource, Source
+from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Spec, make_spec
+from tfless.tensors.stored import StoredFile
+from tfless.xla.stored import Encoding, StoredArray, lost_sizes
+
+# A gzipped dump is unpacked into memory. XLA zips single protobuf messages, which end at this size.
+MAX_UNZIPPED_BYTES = 1 << 31
+
+
+class DumpFile(StoredFile):
+    def __init__(self, source: Source, *, verify: bool, padding: bool) -> None:
+        identity = identify_dump(source)
+        if identity is None:
+            raise DataLossError("the file is not an XLA snapshot, module or literal.")
+        super().__init__(source.name, source, verify)
+        contents = Contents(_as_binary(source, identity), identity.kind)
+        self.format = contents.format
+        self._entries = contents.entries
+        self._module = contents.module
+        self._module_lock = threading.Lock()
+        self._padding = padding
+
+    def origin(self, name: str) -> str:
+        self.spec(name)
+        array, find_instruction = self._entries[name]
+        op_name = place = ""
+        with self._module_lock:
+            try:
+                if self._module and (instruction := find_instruction(self._module)):
+                    op_name = instruction.metadata.op_name or instruction.metadata.op_type
+                    place = self._module.source_of(instruction)
+            except Error as error:
+                raise self.explain(error) from None
+        warning = "[padded: real size unknown]" if array.sizes is None else ""
+        return " ".join(filter(None, (op_name, place, warning)))
+
+    def _names(self) -> Iterable[str]:
+        return self._entries
+
+    def _find(self, name: str) -> Spec | None:
+        if name not in self._entries:
+            return None
+        array = self._entries[name].array
+        try:
+            return make_spec(array.shape.element_type.dtype, array.sizes or array.bounds)
+        except Error as error:
+            raise self.explain(error.about(tensor=name)) from None
+
+    def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
+        array = self._entries[name].array
+        if array.sizes is None and not self._padding:
+            raise lost_sizes(array.shape)
+        piece = Piece(array.source, array.start, array.end - array.start)
+        if array.encoding is not Encoding.RAW or array.shape.element_type.bits < 8:
+            return [piece._replace(decoder=_LiteralDecoder(array))]
+        moving = [axis for axis in array.order if array.bounds[axis] > 1]
+        order = None if moving == sorted(moving) else array.order
+        return [piece._replace(shape=None if spec.shape == array.bounds else array.bounds, order=order)]
+
+
+class _LiteralDecoder(Decoder):
+    """Varints, and elements of under 8 bits."""
+
+    def __init__(self, array: StoredArray) -> None:
+        self._array = array
+
+    def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
+        from tfless.xla.arrays import decode
+
+        return decode(self._array._replace(source=stored, start=0, end=stored.size))
+
+
+def _as_binary(source: Source, identity: Identity) -> Source:
+    if identity.is_gzipped:
+        source = BytesSource(_unzip(source), source.name)
+    if identity.is_text:
+        from tfless.proto.text import parse_text, require_text_size
+
+        require_text_size(source.size)
+        message = parse_text("xla", identity.kind.value, source.read(0, source.size))
+        source = BytesSource(message.SerializeToString(), source.name)
+    return source
+
+
+def _unzip(source: Source) -> bytearray:
+    import gzip
+    import io
+    import zlib
+
+    data = bytearray()
+    try:
+        with gzip.open(io.BytesIO(source.read(0, source.size))) as file:
+            while part := file.read(1 << 20):
+                data += part
+                if len(data) > MAX_UNZIPPED_BYTES:
+                    raise ResourceExhaustedError(
+                        f"it unpacks to over the limit of {MAX_UNZIPPED_BYTES:,} bytes. Run gunzip first."
+                    )
+    except EOFError:
+        raise TruncatedError(
+            "the file is truncated: its gzip stream stops early. Dump or copy it again."
+        ) from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise DataLossError(f"the gzip stream is damaged ({error}). Dump or copy it again.") from None
+    return data

@@ -1,0 +1,151 @@
+"""What a dump needs from its HloModuleProto: the constants, and where each value came from.
+
+A module is mostly instructions that hold no tensor, and a constant may be gigabytes, so the instructions are
+located with the wire scanner and parsed only when they are needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from tfless.errors import DataLossError
+from tfless.proto.schema import Message, message_class, parse
+from tfless.proto.wire import BYTES, Field, Scanner
+
+# Fields of HloModuleProto, HloComputationProto and HloInstructionProto.
+_COMPUTATIONS, _INSTRUCTIONS, _LITERAL = 3, 2, 8
+
+_CONSTANT_OPCODE = b"\x12\x08constant"
+_SMALL_INSTRUCTION = 4 << 10
+# These hand on a value that another instruction computed, and the compiler often adds them unlabelled.
+_HANDS_ON = ("copy", "bitcast", "reshape", "transpose", "convert")
+_NO_LABEL = ("", "XLA_Retvals")  # TensorFlow gives the second to whatever packs up the results.
+
+
+class Constant(NamedTuple):
+    computation: str
+    instruction: Message
+    literal: Field
+
+
+class Computation:
+    def __init__(self, scanner: Scanner, field: Field) -> None:
+        self._scanner = scanner
+        self.head, self._fields = _split(
+            scanner, field.start, field.end, "HloComputationProto", _INSTRUCTIONS
+        )
+
+    def constants(self) -> Iterator[Constant]:
+        for _, _, start, end, _ in self._fields:
+            if end - start > _SMALL_INSTRUCTION or _CONSTANT_OPCODE in self._scanner.read(start, end):
+                instruction, literals = _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)
+                if instruction.opcode == "constant" and literals:
+                    yield Constant(self.head.name, instruction, literals[-1])
+
+    def instruction(self, identifier: int) -> Message | None:
+        return self._instructions.get(_local(identifier))
+
+    @cached_property
+    def parameters(self) -> dict[int, Message]:
+        return {one.parameter_number: one for one in self._instructions.values() if one.opcode == "parameter"}
+
+    @cached_property
+    def _instructions(self) -> dict[int, Message]:
+        parsed = (self._parse(field.start, field.end) for field in self._fields)
+        return {_local(instruction.id): instruction for instruction in parsed}
+
+    def _parse(self, start: int, end: int) -> Message:
+        if end - start > _SMALL_INSTRUCTION:
+            return _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)[0]
+        return parse("xla", "HloInstructionProto", self._scanner.read(start, end))
+
+
+class Module:
+    """Reads through `scanner` for as long as it lives, so use it from one thread at a time."""
+
+    def __init__(self, scanner: Scanner, start: int, end: int) -> None:
+        self._head, fields = _split(scanner, start, end, "HloModuleProto", _COMPUTATIONS)
+        self._computations = [Computation(scanner, field) for field in fields]
+        self._by_id = {computation.head.id: computation for computation in self._computations}
+        entry_name = self._head.entry_computation_name
+        named = (one for one in reversed(self._computations) if one.head.name == entry_name)
+        entry = next(named, None) if entry_name else self._by_id.get(self._head.entry_computation_id)
+        if entry is None:
+            raise DataLossError("the module lacks its entry computation; the file is cut off or damaged")
+        self._entry = entry
+
+    @property
+    def parameter_count(self) -> int:
+        return len(self._head.host_program_shape.parameters)
+
+    def constants(self) -> Iterator[Constant]:
+        """Those of every computation, the entry's first."""
+        for computation in sorted(self._computations, key=lambda one: one is not self._entry):
+            yield from computation.constants()
+
+    def argument(self, number: int) -> Message | None:
+        return self._entry.parameters.get(number)
+
+    def producer(self, path: tuple[int, ...]) -> Message | None:
+        """The instruction that computed the array at this tuple position of the result."""
+        computation, identifier, found = self._entry, self._entry.head.root_id, None
+        callers: list[tuple[Computation, Message]] = []
+        seen = set()
+        while (computation, identifier) not in seen and (step := computation.instruction(identifier)):
+            seen.add((computation, identifier))
+            opcode, operands = step.opcode, step.operand_ids
+            labelled = step.metadata.op_name not in _NO_LABEL
+            found = step if labelled else found
+            if opcode == "tuple" and path and 0 <= path[0] < len(operands):
+                identifier, path = operands[path[0]], path[1:]
+            elif opcode == "get-tuple-element" and operands:
+                identifier, path = operands[0], (step.tuple_index, *path)
+            elif labelled and not path:  # With a path, the label may be that of another member.
+                break
+            elif opcode in _HANDS_ON and operands:
+                identifier = operands[0]
+            elif opcode in ("fusion", "call") and (callee := self._callee(step)):
+                callers.append((computation, operands))
+                computation, identifier = callee, callee.head.root_id
+            elif opcode == "parameter" and callers and 0 <= step.parameter_number < len(callers[-1][1]):
+                computation, arguments = callers.pop()
+                identifier = arguments[step.parameter_number]
+            else:
+                break
+        return found
+
+    def source_of(self, instruction: Message) -> str:
+        """`file:line`, or "" if unknown. JAX keeps it in the module's stack frames, innermost first."""
+        metadata, index = instruction.metadata, self._head.stack_frame_index
+        file, line = metadata.source_file, metadata.source_line
+        frame = _nth(index.stack_frames, metadata.stack_frame_id)
+        if not file and frame and (location := _nth(index.file_locations, frame.file_location_id)):
+            file, line = _nth(index.file_names, location.file_name_id) or "", location.line
+        return f"{file}:{line}" if file and line else str(file)
+
+    def _callee(self, instruction: Message) -> Computation | None:
+        return next(map(self._by_id.get, instruction.called_computation_ids), None)
+
+
+def _nth(items: Message, identifier: int) -> Message:
+    return items[identifier - 1] if 0 < identifier <= len(items) else None
+
+
+def _local(identifier: int) -> int:
+    """Newer XLA puts the computation's id in the high half of an instruction's."""
+    return identifier & 0xFFFFFFFF
+
+
+def _split(scanner: Scanner, start: int, end: int, name: str, bulky: int) -> tuple[Message, list[Field]]:
+    """A message parsed without its field `bulky`, and where each of those is. Unknown fields are not read."""
+    known = message_class("xla", name).DESCRIPTOR.fields_by_number
+    kept, left = [], []
+    for field in scanner.fields(start, end):
+        if field.number == bulky and field.wire_type == BYTES:
+            left.append(field)
+        elif field.number in known:
+            kept.append(scanner.read(start, field.end))
+        start = field.end
+    return parse("xla", name, b"".join(kept)), left
