@@ -1,0 +1,121 @@
+"""A graph's `Const` nodes as a TensorFile. One in a function's body is called `node@function`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tfless.dtypes import DType
+from tfless.errors import DataLossError, Error, InvalidArgumentError, MissingFileError, ResourceExhaustedError
+from tfless.formats.graphdef.file import VARIABLE_OPS, GraphFile, bodies, read_graph_file
+from tfless.proto.schema import Message
+from tfless.proto.tensor import MAX_EXPANSION_BYTES, VALUE_FIELDS, dtype_and_shape, to_array
+from tfless.proto.wire import BYTES, Field, Scanner
+from tfless.storage.source import BytesSource, Source
+from tfless.tensors.file import Part
+from tfless.tensors.ledger import Ledger
+from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Spec, make_spec
+from tfless.tensors.stored import StoredFile
+
+_LAST_HEADER_FIELD, _CONTENT = 3, 4  # In TensorProto.
+# No stored value is narrower than a byte or wider than this, so any more bytes come from repeating one.
+_WIDEST_VALUE = 8
+
+
+class Constants(StoredFile):
+    format = "graph's constants"
+
+    def __init__(self, source: Source, verify: bool, force: bool) -> None:
+        super().__init__(source.name, source, verify)
+        file = read_graph_file(source, in_place=True)
+        self._stored: dict[str, tuple[Message, Source]] = {}
+        for function, nodes in bodies(file.main_graph().graph_def):
+            suffix = f"@{function.signature.name}" if function else ""
+            for node in nodes:
+                if node.op in ("Const", "HostConst"):
+                    self._add(node.name + suffix, node, file)
+                elif node.op in VARIABLE_OPS and not force:
+                    raise _has_variables(file, node.name + suffix).about(path=self.path)
+        if not force:
+            self.format = "frozen graph"
+
+    def _add(self, name: str, node: Message, file: GraphFile) -> None:
+        value = node.attr.get("value")
+        if value is not None and value.HasField("placeholder"):  # The function's caller gives it.
+            return
+        if name in self._stored or value is None or not value.HasField("tensor"):
+            reason = "two constants have this name" if name in self._stored else "the constant has no value"
+            raise DataLossError(f"{reason}, so the graph is damaged.", path=self.path, tensor=name)
+        tensor = value.tensor
+        self._stored[name] = tensor, file.stored(tensor) or BytesSource(tensor.SerializeToString(), self.path)
+
+    def _names(self) -> Iterable[str]:
+        return self._stored
+
+    def _find(self, name: str) -> Spec | None:
+        if name not in self._stored:
+            return None
+        tensor, stored = self._stored[name]
+        try:
+            return make_spec(*dtype_and_shape(tensor), stored.size)
+        except Error as error:
+            raise error.about(path=self.path, tensor=name) from None
+
+    def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
+        stored = self._stored[name][1]
+        if raw := _raw_values(stored, spec):
+            return [Piece(stored, raw.start, spec.nbytes)]
+        return [Piece(stored, 0, stored.size, decoder=_WHOLE_PROTO)]
+
+    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+        repeated = {name: self._repeated_bytes(name) for name, _ in parts}
+        if (total := sum(repeated.values())) > MAX_EXPANSION_BYTES:
+            raise ResourceExhaustedError(
+                f"filling shapes by repeating one stored value would take {total:,} bytes, past the limit of "
+                f"{MAX_EXPANSION_BYTES:,} for one read. Leave this constant out, or read fewer at a time.",
+                path=self.path,
+                tensor=max(repeated, key=repeated.__getitem__),
+            )
+        return super()._read(parts, ledger, threaded)
+
+    def _repeated_bytes(self, name: str) -> int:
+        dtype, shape, _ = self.spec(name)
+        return max(0, math.prod(shape) * (dtype.size or 8) - self._stored[name][1].size * _WIDEST_VALUE)
+
+
+class _WholeProto(Decoder):
+    def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
+        array = to_array(stored.read(0, stored.size))
+        if (array.dtype, array.shape) != (dtype.numpy, shape):
+            raise DataLossError("the constant states two dtypes or shapes, so the graph is damaged.")
+        return array
+
+
+_WHOLE_PROTO = _WholeProto()
+
+
+def _raw_values(stored: Source, spec: Spec) -> Field | None:
+    """The field of a TensorProto whose bytes are exactly the array's, if there is one."""
+    if spec.dtype.is_object or spec.dtype.is_bool or not 0 < spec.nbytes < stored.size:
+        return None
+    values = (field for field in Scanner(stored).fields() if field.number > _LAST_HEADER_FIELD)
+    field = next(values, None)
+    if field is None or field.wire_type != BYTES or field.end - field.start != spec.nbytes or any(values):
+        return None
+    packed = VALUE_FIELDS[spec.dtype]
+    is_raw = field.number == _CONTENT or (field.number == packed.number and packed.encoding == "raw")
+    return field if is_raw else None
+
+
+def _has_variables(file: GraphFile, example: str) -> Error:
+    anyway = "For the graph's constants alone, use --constants (in Python, constants=True)."
+    reason = f"the graph has variables, such as {example!r}, so its constants are not its weights."
+    if file.kind == "SavedModel":
+        return MissingFileError(
+            f"{reason} Those should be in variables/variables.index and variables/variables.data-* beside "
+            f"this file; if they are missing, copy the model's whole folder again. {anyway}"
+        )
+    return InvalidArgumentError(
+        f"{reason} Those are in the checkpoint that was saved with it: open the .index file or prefix, such "
+        f"as model.ckpt-1000. {anyway}"
+    )

@@ -1,0 +1,112 @@
+"""Parsing a graph's file, and explaining why one does not parse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tfless.errors import DataLossError, Error, TruncatedError
+from tfless.formats.graphdef.outline import Outline
+from tfless.formats.graphdef.sniff import HEAD_BYTES, Form, Kind, sniff, text_damage
+from tfless.formats.identify import identify
+from tfless.proto.schema import Message, message_class, parse
+from tfless.proto.text import MAX_NESTING, parse_text, require_text_size
+from tfless.proto.wire import Scanner
+from tfless.storage.source import Source
+
+# Ops that make or read a variable. A function traced from Python can read one that it does not make.
+VARIABLE_OPS = frozenset(
+    ("Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather", "ResourceGatherNd")
+)
+
+
+class GraphFile(NamedTuple):
+    """Whatever the kind, `meta_graphs` has at least one MetaGraphDef; a bare GraphDef is put in one."""
+
+    kind: Kind
+    meta_graphs: Sequence[Message]
+    outline: Outline | None = None
+
+    def stored(self, tensor: Message) -> Source | None:
+        """Where a TensorProto of this file is, if its values were left there."""
+        return self.outline.stored(tensor) if self.outline else None
+
+    def main_graph(self) -> Message:
+        """The MetaGraph meant for inference: tagged `serve`, else untagged as in a Hub module, else any."""
+
+        def rank(meta: Message) -> tuple[bool, int]:
+            tags = set(meta.meta_info_def.tags)
+            return "serve" not in tags, len(tags)
+
+        return min(self.meta_graphs, key=rank)
+
+
+def read_graph_file(source: Source, *, in_place: bool) -> GraphFile:
+    """With `in_place`, the large tensors of a binary file stay there."""
+    head = source.head(HEAD_BYTES)
+    form = sniff(head)
+    try:
+        if form is None:
+            raise DataLossError(
+                "the file is not a GraphDef, MetaGraph or SavedModel, in binary or text form, or its first "
+                "bytes are damaged."
+            )
+        outline = Outline(source) if in_place and not form.is_text else None
+        return from_message(form.kind, _parse(source, form, outline), outline)
+    except DataLossError as error:
+        # A mangled file's lengths are wrong, so it may look cut off as well.
+        if not (form and form.is_text) and (cause := identify(source) or text_damage(head)):
+            raise DataLossError(cause, path=source.name) from None
+        raise error.about(path=source.name) from None
+    except Error as error:
+        raise error.about(path=source.name) from None
+
+
+def from_message(kind: Kind, message: Message, outline: Outline | None = None) -> GraphFile:
+    if kind == "GraphDef":
+        return GraphFile(kind, [_BareGraph(message)], outline)
+    metas = list(message.meta_graphs) if kind == "SavedModel" else [message]
+    if not metas or not all(meta.HasField("graph_def") for meta in metas):
+        raise TruncatedError(f"the {kind} has no graph, so the file is probably truncated; fetch it again.")
+    return GraphFile(kind, metas, outline)
+
+
+def bodies(graph: Message) -> Iterator[tuple[Message | None, Sequence[Message]]]:
+    """A GraphDef's top-level nodes, with None, and then each FunctionDef with its nodes."""
+    yield None, graph.node
+    for function in graph.library.function:
+        yield function, function.node_def
+
+
+class _BareGraph:
+    """An empty MetaGraphDef around a GraphDef. A real one would need a copy of the graph."""
+
+    def __init__(self, graph: Message) -> None:
+        self.graph_def = graph
+        self._empty = message_class("graph", "MetaGraphDef")()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._empty, name)
+
+
+def _parse(source: Source, form: Form, outline: Outline | None) -> Message:
+    if form.is_text:
+        require_text_size(source.size)
+        message = parse_text("graph", form.kind, source.read(0, source.size))
+        if form.kind == "GraphDef" and message.node and not any(node.op for node in message.node):
+            raise DataLossError("no node has an op, so this text is not a TensorFlow graph.")
+        return message
+    try:
+        if outline:
+            data = outline.read(message_class("graph", form.kind).DESCRIPTOR)
+            return parse("graph", form.kind, memoryview(data))
+        return parse("graph", form.kind, source.read(0, source.size))
+    except TruncatedError:
+        raise
+    except DataLossError as error:
+        for _ in Scanner(source).fields():  # Raises if the last field is cut off.
+            pass
+        raise DataLossError(
+            f"the file starts as a {form.kind} but is damaged further on, or nests messages deeper than the "
+            f"limit of {MAX_NESTING}. Fetch it again, in binary mode."
+        ) from error

@@ -1,0 +1,78 @@
+"""A graph's message without its large tensors, which stay in the file until they are wanted.
+
+Only fields that are large are entered, so the cost is in proportion to the nodes and not to the bytes.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from typing import Any
+
+from tfless.errors import ResourceExhaustedError
+from tfless.proto.schema import Message
+from tfless.proto.text import MAX_NESTING
+from tfless.proto.wire import BYTES, Field, Scanner, bytes_header, varint
+from tfless.storage.source import Source, Window
+
+LARGE_FIELD_BYTES = 1 << 10
+
+_DTYPE, _SHAPE, _CONTENT = 1, 2, 4  # Fields of TensorProto.
+_RANGE = struct.Struct("<QQ")
+
+
+class Outline:
+    """Each large TensorProto keeps its dtype and shape; its `tensor_content` says where the rest is."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        # Random, so that no real tensor's content can pass for a reference.
+        self._mark = os.urandom(12)
+
+    def read(self, message: Any) -> bytearray:
+        """The outline of the whole source, a message with the descriptor `message`."""
+        return self._message(Scanner(self._source), message, 0, self._source.size, 0)
+
+    def stored(self, tensor: Message) -> Window | None:
+        """The whole of a TensorProto in the file; None if `tensor` is whole already."""
+        content = tensor.tensor_content
+        if not content.startswith(self._mark):
+            return None
+        return Window(self._source, *_RANGE.unpack_from(content, len(self._mark)))
+
+    def _message(self, scanner: Scanner, message: Any, start: int, end: int, depth: int) -> bytearray:
+        if depth > MAX_NESTING:
+            raise ResourceExhaustedError(f"messages nest deeper than the limit of {MAX_NESTING}")
+        kept = bytearray()
+        pending = previous = start  # Small fields from `pending` on are copied in one piece.
+        for field in scanner.fields(start, end):
+            if field.end - field.start >= LARGE_FIELD_BYTES:
+                kept += scanner.read(pending, previous)
+                pending = field.end
+                if known := message.fields_by_number.get(field.number):
+                    payload = self._payload(scanner, known.message_type, field, depth)
+                    kept += bytes_header(field.number, len(payload))
+                    kept += payload
+            previous = field.end
+        kept += scanner.read(pending, end)
+        return kept
+
+    def _payload(self, scanner: Scanner, message: Any, field: Field, depth: int) -> bytes | bytearray:
+        if message is None or message.name in ("OpList", "SavedObjectGraph"):
+            return scanner.read(field.start, field.end)
+        if message.name == "TensorProto":
+            return self._reference(scanner, field)
+        return self._message(scanner, message, field.start, field.end, depth + 1)
+
+    def _reference(self, scanner: Scanner, tensor: Field) -> bytes:
+        kept = {}
+        for field in scanner.fields(tensor.start, tensor.end):
+            if field.number == _DTYPE:
+                kept[_DTYPE] = varint(_DTYPE << 3) + varint(field.value)
+            elif field.number == _SHAPE and field.wire_type == BYTES:
+                shape = scanner.read(field.start, field.end)
+                kept[_SHAPE] = bytes_header(_SHAPE, len(shape)) + shape
+            if len(kept) == 2:
+                break
+        reference = self._mark + _RANGE.pack(tensor.start, tensor.end - tensor.start)
+        return b"".join(kept.values()) + bytes_header(_CONTENT, len(reference)) + reference
