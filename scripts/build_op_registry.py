@@ -8,19 +8,10 @@ import json
 import sys
 from pathlib import Path
 
+from tfless.ops.registries import signature_only
 from tfless.proto.schema import message_class, parse
 
 TARGET = Path(__file__).parent.parent / "src/tfless/ops/registry.pb.gz"
-
-
-def signature_only(op):
-    """The serialized OpDef, without its prose."""
-    op.ClearField("summary")
-    for part in (op, *op.input_arg, *op.output_arg, *op.attr):
-        part.ClearField("description")
-    if op.HasField("deprecation"):
-        op.deprecation.ClearField("explanation")
-    return op.SerializeToString(deterministic=True)
 
 
 def read_releases(folder):

@@ -114,14 +114,14 @@ def _read_string(data: bytes) -> str | bytes:
         return data
 
 
-def _read_dtype(number: int) -> DType:
+def dtype_from_enum(number: int) -> DType:
     if number not in dtypes.BY_ENUM:
         raise InvalidTypeError(f"DataType {number} is not a dtype that tfless knows")
     return dtypes.BY_ENUM[number]
 
 
 def _read_tensor(proto: Message) -> Any:
-    array, dtype = to_array(proto), _read_dtype(proto.dtype).base_dtype
+    array, dtype = to_array(proto), dtype_from_enum(proto.dtype).base_dtype
     return array.view([(dtype.name, dtype.numpy)]) if dtype.is_quantized else array
 
 
@@ -134,7 +134,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "i": int,
     "f": float,
     "b": bool,
-    "type": _read_dtype,
+    "type": dtype_from_enum,
     "shape": TensorShape.from_proto,
     "tensor": _read_tensor,
     "func": _read_function,

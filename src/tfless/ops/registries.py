@@ -10,10 +10,12 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import compress, groupby
+from typing import Any
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError, OpNotFoundError, did_you_mean
-from tfless.ops.messages import OpDef
-from tfless.proto.schema import Message, parse
+from tfless.ops.messages import OpDef, OpList, parse_text
+from tfless.proto.schema import Message, adopt, is_message, parse
 
 _GZIP = 16 + zlib.MAX_WBITS
 
@@ -24,33 +26,61 @@ class Registry(Mapping[str, Message]):
     Releases that define an op alike give the same OpDef object, so copy one before changing it.
     """
 
-    def __init__(self, stored: Message) -> None:
+    def __init__(self, stored: Message, custom: Mapping[str, Message] | None = None) -> None:
+        self._stored = stored
         self._numbers = stored.definition
+        self._custom = custom or {}
         self.version: str = stored.version
         self.release = self.version.rpartition(".")[0]
         self.graph_def_version: int = stored.graph_def_version
+        # What others work out from these ops and keep for as long as the registry lives.
+        self.derived: dict[Any, Any] = {}
+
+    def with_ops(self, *sources: object, replace: bool = False) -> Registry:
+        """A new registry that also has these ops.
+
+        A source is an OpDef (see `define_op`) or an OpList: a message, its bytes or its text. Giving an op
+        that the registry has another definition is an error, unless `replace` is true.
+        """
+        from tfless.ops.validation import validate_op_def
+
+        custom = dict(self._custom)
+        for source in sources:
+            for op_def in _op_list(source).op:
+                validate_op_def(op_def)
+                known = custom.get(op_def.name) or self.get(op_def.name)
+                if known is not None and not replace and signature_only(known) != signature_only(op_def):
+                    raise InvalidArgumentError(
+                        f"op {op_def.name!r} has another definition; pass replace=True to override it"
+                    )
+                custom[op_def.name] = op_def
+        return Registry(self._stored, custom)
+
+    def get(self, name: str, default: Message = None) -> Message:
+        if name in self._custom:
+            return self._custom[name]
+        number = self._number(name)
+        return _definition(number) if number else default
+
+    def __getitem__(self, name: str) -> Message:
+        op_def = self.get(name)
+        if op_def is None:
+            raise self._not_found(name)
+        return op_def
+
+    def __contains__(self, name: object) -> bool:
+        return self._number(name) != 0 or name in self._custom
+
+    def __iter__(self) -> Iterator[str]:
+        names = compress(_positions(), self._numbers)
+        return iter(sorted({*names, *self._custom})) if self._custom else names
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
     def _number(self, name: object) -> int:
         position = _positions().get(name)  # type: ignore[call-overload]
         return 0 if position is None else int(self._numbers[position])
-
-    def __getitem__(self, name: str) -> Message:
-        if number := self._number(name):
-            return _definition(number)
-        raise self._not_found(name)
-
-    def __contains__(self, name: object) -> bool:
-        return self._number(name) != 0
-
-    def get(self, name: str, default: Message = None) -> Message:
-        number = self._number(name)
-        return _definition(number) if number else default
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for name, number in zip(_positions(), self._numbers, strict=True) if number)
-
-    def __len__(self) -> int:
-        return sum(map(bool, self._numbers))
 
     def __repr__(self) -> str:
         return f"<Registry of TensorFlow {self.version}: {len(self):,} ops>"
@@ -71,9 +101,9 @@ def registry(release: str | Registry | None = None) -> Registry:
     known = _registries()
     if release is None:
         return next(reversed(known.values()))
-    if isinstance(release, Registry):
-        return release
     if not isinstance(release, str):
+        if isinstance(release, Registry):
+            return release
         raise InvalidTypeError(f"give the release as a string such as '2.10', not {release!r}")
     if release in known:
         return known[release]
@@ -92,10 +122,28 @@ def releases_with(name: str) -> list[str]:
 
 def release_ranges(chosen: list[str]) -> str:
     """Releases as text, with neighbours joined: "1.12 to 2.4, 2.7"."""
-    from itertools import groupby
-
     runs = [list(run) for wanted, run in groupby(_registries(), chosen.__contains__) if wanted]
     return ", ".join(run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
+
+
+def signature_only(op_def: Message) -> bytes:
+    """An OpDef, serialized without its prose."""
+    op = OpDef.FromString(op_def.SerializeToString())
+    op.ClearField("summary")
+    for part in (op, *op.input_arg, *op.output_arg, *op.attr):
+        part.ClearField("description")
+    if op.HasField("deprecation"):
+        op.deprecation.ClearField("explanation")
+    return bytes(op.SerializeToString(deterministic=True))
+
+
+def _op_list(source: object) -> Message:
+    """An OpList of our own, which later changes to `source` do not reach."""
+    if isinstance(source, str):
+        return parse_text(source, OpList())
+    if is_message(source, "OpDef"):
+        return OpList(op=[adopt("op", "OpDef", source)])
+    return OpList(op=adopt("op", "OpList", source).op)
 
 
 @cache
