@@ -1,4 +1,4 @@
-"""Have XLA write the dumps in tests/data/xla. Run it with the Python of an environment that has JAX 0.10.2."""
+"""Have XLA write the dumps in tests/data/xla. Run it with the Python of an environment with JAX 0.10.2."""
 
 import os
 import shutil

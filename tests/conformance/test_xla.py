@@ -149,10 +149,10 @@ def decorated(rng, shape, in_tuple=False):
         "tail_padding_alignment_in_elements": 4,
         "element_size_in_bits": 32,
         "memory_space": 5,
-        "split_configs": ((0, (1, 2)),),
         "dynamic_shape_metadata_prefix_bytes": 8,
     }
-    if not in_tuple:  # There, XLA's parser refuses these two.
+    if not in_tuple:  # There, XLA's parser refuses these.
+        extras["split_configs"] = ((0, (1, 2)),)
         extras |= {"index_primitive_type": PrimitiveType.U32, "pointer_primitive_type": PrimitiveType.U8}
     layout = Layout(shape.minor_to_major, **{name: v for name, v in extras.items() if rng.random() < 0.2})
     sizes = [None if rng.random() < 0.1 else size for size in shape.dimensions]

@@ -7,6 +7,11 @@ from tfless.proto.wire import varint
 from tfless.storage.source import BytesSource
 
 
+@pytest.fixture(autouse=True)
+def short_stretches(monkeypatch):
+    monkeypatch.setattr("tfless.proto.varints._STRETCH_BYTES", 5000)
+
+
 def numbers_of_every_length(dtype, count):
     rng = np.random.default_rng(0)
     limits = np.iinfo(dtype)
@@ -24,6 +29,15 @@ def test_both_ways_across_batches(dtype):
     assert count_varints(data) == len(values)
     decoded = read_varints(BytesSource(data), len(values), values.dtype)
     np.testing.assert_array_equal(decoded, values, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["u4", "u8"])
+@pytest.mark.parametrize("size", range(1, 11))
+def test_numbers_of_one_length_and_of_that_length_on_average(size, dtype):
+    middle = (1 << 7 * size - 7) | 0x123456789ABCDEF0 >> max(70 - 7 * size, 0)
+    for numbers in ([middle, middle + 1, middle], [middle >> 7, middle << 7 & (1 << 64) - 1, middle]):
+        decoded = read_varints(BytesSource(b"".join(map(varint, numbers))), 3, np.dtype(dtype))
+        assert decoded.tolist() == [number & np.iinfo(dtype).max for number in numbers]
 
 
 def test_known_bytes():
@@ -57,6 +71,7 @@ def test_what_follows_the_last_number_is_left_alone(count, after):
         (b"\1\2\3", 2, "more values"),
         (b"\x81\1\x81\1", 1, "more values"),
         (b"\x80" * 10 + b"\1\1", 2, "too long"),
+        (b"\x80" * 10 + b"\1", 1, "too long"),
         (b"\x80" * 30, 30, "too long"),
     ],
 )

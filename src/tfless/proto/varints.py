@@ -2,36 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfless.errors import DataLossError
-from tfless.proto.schema import parse
-from tfless.proto.wire import MAX_VARINT_BYTES, bytes_header
+from tfless.proto.wire import MAX_VARINT_BYTES
 from tfless.storage.source import Source
 
-# Bytes decoded at a time: few enough for the temporary arrays to stay in the processor's cache.
-_STEP = 64 << 10
-_NARROW, _WIDE = 1, 2  # The fields of the Varints message.
+# Bytes decoded at a time. With fewer, threads spend their time handing over the GIL.
+_STRETCH_BYTES = 512 << 10
+_STRETCHES_IN_HAND = 32
+# Numbers encoded at a time: few enough for the temporary arrays to stay in the processor's cache.
+_ENCODE_STEP = 16 << 10
+
+_NOT_LAST_BYTES = bytes(range(0x80, 0x100))
+# By a varint's size, the value bits among its first eight bytes.
+_DIGITS = np.array([0x7F7F7F7F7F7F7F7F >> 8 * max(8 - size, 0) for size in range(11)], np.uint64)
+# Closing the gaps between 7-bit digits: at each step, the bits that stay put and how far the others move.
+_SQUEEZES = {
+    4: ((0x007F007F, 1), (0x00003FFF, 2)),
+    8: ((0x007F007F007F007F, 1), (0x00003FFF00003FFF, 2), (0x0FFFFFFF, 4)),
+}
+
+
+class _Stretch(NamedTuple):
+    """Whole varints, and where they end in the source and among the numbers."""
+
+    data: NDArray[np.uint8]
+    numbers: int
+    bytes_done: int
+    numbers_done: int
 
 
 def iter_varints(source: Source, count: int) -> Iterator[tuple[NDArray[Any], int]]:
     """The first `count` varints of `source` in batches of unsigned values, each with the offset after it."""
-    return _batches(source, count, _WIDE)
+    for stretch in _stretches(source, count):
+        yield _decode(stretch.data, stretch.numbers, 8), stretch.bytes_done
 
 
-def read_varints(source: Source, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The whole of `source` as exactly `count` varints, wrapped to an integer or bool dtype as C would."""
+def read_varints(
+    source: Source, count: int, dtype: np.dtype[Any], mapper: Callable[..., Iterable[None]] = map
+) -> NDArray[Any]:
+    """The whole of `source` as exactly `count` varints, wrapped to an integer or bool dtype as C would.
+
+    `mapper` is like `map`, and may use threads.
+    """
     if count > source.size:
         raise DataLossError(f"{count:,} values cannot fit in {source.size:,} bytes")
     result = np.empty(count, dtype)
-    done = position = 0
-    for values, position in _batches(source, count, _NARROW if dtype.itemsize == 4 else _WIDE):  # noqa: B007
-        result[done : done + len(values)] = values
-        done += len(values)
+    width = 8 if dtype.kind == "b" else dtype.itemsize
+
+    def fill(stretch: _Stretch) -> None:
+        data, numbers, _, end = stretch
+        result[end - numbers : end] = _decode(data, numbers, width)
+
+    stretches, position = _stretches(source, count), 0
+    while in_hand := list(islice(stretches, _STRETCHES_IN_HAND)):
+        list(mapper(fill, in_hand))
+        position = in_hand[-1].bytes_done
     if position != source.size:
         raise DataLossError(f"more values are stored than the {count:,} that the shape calls for")
     return result
@@ -40,44 +72,80 @@ def read_varints(source: Source, count: int, dtype: np.dtype[Any]) -> NDArray[An
 def count_varints(data: bytes | memoryview) -> int:
     """How many varints end in `data`."""
     signed = np.frombuffer(data, np.int8)
-    step = 4 * _STEP
-    return sum(int(np.count_nonzero(signed[at : at + step] >= 0)) for at in range(0, len(signed), step))
+    starts = range(0, len(signed), _STRETCH_BYTES)
+    return sum(int(np.count_nonzero(signed[at : at + _STRETCH_BYTES] >= 0)) for at in starts)
 
 
 def encode_varints(values: NDArray[Any]) -> bytes:
     """A flat integer or bool array as varints; a negative number takes ten bytes."""
-    return b"".join(_encode(values[at : at + _STEP // 4]) for at in range(0, len(values), _STEP // 4))
+    return b"".join(_encode(values[at : at + _ENCODE_STEP]) for at in range(0, len(values), _ENCODE_STEP))
 
 
-def _batches(source: Source, count: int, field: int) -> Iterator[tuple[NDArray[Any], int]]:
-    position = 0
-    step = max(_STEP, source.tuning.gap)
-    while count:
-        size = min(step, source.size - position, count * MAX_VARINT_BYTES)
-        values, used = _decode(source.read(position, size), count, field)
-        position += used
-        count -= len(values)
-        yield values, position
+def _stretches(source: Source, count: int) -> Iterator[_Stretch]:
+    position = done = 0
+    step = max(_STRETCH_BYTES, source.tuning.gap)
+    while wanted := count - done:
+        read = source.read(position, min(step, source.size - position, wanted * MAX_VARINT_BYTES))
+        data = np.frombuffer(read, np.uint8)
+        if read[:wanted].isascii():
+            numbers = size = min(wanted, len(read))
+        elif (numbers := count_varints(read)) > wanted:
+            numbers, size = wanted, int(np.flatnonzero(data < 0x80)[wanted - 1]) + 1
+        else:
+            size = len(read.rstrip(_NOT_LAST_BYTES))
+        if not numbers:
+            _check_size(len(read) + 1)
+            raise DataLossError("fewer values are stored than the shape calls for")
+        position += size
+        done += numbers
+        yield _Stretch(data[:size], numbers, position, done)
 
 
-def _decode(data: bytes, count: int, field: int) -> tuple[NDArray[Any], int]:
-    """Up to `count` whole varints from the front of `data`, and the bytes that they take."""
-    if data and data[:count].isascii():
-        values = np.frombuffer(data[:count], np.uint8)
-        return values, len(values)
-    # What follows the last varint that is wanted may be anything, so the parser must not see it.
-    first = 0 if count < len(data) else max(len(data) - MAX_VARINT_BYTES, 0)
-    ends = np.flatnonzero(np.frombuffer(data, np.int8)[first:] >= 0)[:count]
-    if not len(ends) and len(data) < MAX_VARINT_BYTES:
-        raise DataLossError("fewer values are stored than the shape calls for")
-    used = first + int(ends[-1]) + 1 if len(ends) else len(data)
-    try:
-        message = parse("varints", "Varints", bytes_header(field, used) + memoryview(data)[:used])
-    except DataLossError:
-        raise DataLossError("a variable-length number is too long") from None
-    if field == _NARROW:
-        return np.asarray(message.narrow, np.uint32), used
-    return np.asarray(message.wide, np.uint64), used
+def _check_size(size: int) -> None:
+    if size > MAX_VARINT_BYTES:
+        raise DataLossError("a variable-length number is too long")
+
+
+def _decode(data: NDArray[np.uint8], count: int, width: int) -> NDArray[Any]:
+    """The `count` varints that fill `data`, right in at least their lowest `width` bytes.
+
+    Each number's first bytes are loaded as one word, and its digits are then moved together within the word.
+    """
+    if count == len(data):
+        return data
+    padded = np.concatenate((data, np.zeros(MAX_VARINT_BYTES, np.uint8)))
+    stride, rest = divmod(len(data), count)
+    if not rest and data[stride - 1 :: stride].max() < 0x80:
+        starts, sizes = None, np.array([stride])
+    else:
+        ends = np.flatnonzero(data < 0x80)
+        starts = np.zeros(count, np.intp)
+        np.add(ends[:-1], 1, out=starts[1:])
+        sizes = np.subtract(ends, starts, out=ends)
+        sizes += 1
+    longest = int(sizes.max())
+    _check_size(longest)
+
+    def load(offset: int, size: int) -> NDArray[Any]:
+        """The word of `size` bytes at this offset in each varint."""
+        words = np.ndarray(len(data), f"<u{size}", padded, offset, (1,))
+        # The mode only saves a bounds check.
+        return words[::stride].copy() if starts is None else words.take(starts, mode="wrap")
+
+    word = 4 if min(width, longest) <= 4 else 8
+    values = load(0, word)
+    values &= _DIGITS.astype(values.dtype).take(sizes, mode="wrap")
+    for stay, shift in _SQUEEZES[word]:
+        low = values & stay
+        values ^= low
+        values >>= shift
+        values |= low
+    # A word of 4 bytes gives 28 bits and one of 8 gives 56, so the top bits take further digits.
+    for index in range(word, min(longest, -(-8 * word // 7))):
+        digits = load(index, 1) & 0x7F
+        digits *= sizes > index
+        values |= np.left_shift(digits, 7 * index, dtype=values.dtype)
+    return values
 
 
 def _encode(values: NDArray[Any]) -> bytes:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tfless.errors import DataLossError, ResourceExhaustedError
 from tfless.proto.varints import encode_varints, read_varints
 from tfless.storage.source import Window
+from tfless.tensors.threads import gather
 from tfless.xla.shape import Shape
 from tfless.xla.stored import Encoding, StoredArray, bounds_of, data_field
 
@@ -53,10 +54,9 @@ def _elements(stored: StoredArray) -> NDArray[Any]:
     element_type = stored.shape.element_type
     dtype, bits = element_type.dtype.numpy, element_type.bits
     if stored.encoding is Encoding.VARINTS:
+        varints = Window(stored.source, stored.start, stored.end - stored.start)
         try:
-            return read_varints(
-                Window(stored.source, stored.start, stored.end - stored.start), stored.elements, dtype
-            )
+            return read_varints(varints, stored.elements, dtype, gather)
         except DataLossError:
             stored.check_count()  # Its message has both numbers.
             raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError, ResourceExhaustedError
@@ -20,6 +21,8 @@ from tfless.xla.types import to_primitive_type
 # Protobuf's limit for one message: XLA could not read a larger literal.
 MAX_LITERAL_BYTES = (1 << 31) - 1
 _MAX_REPR_ELEMENTS = 1000
+
+_array_shape = lru_cache(1024)(Shape.array)
 
 Payload = tuple[bytes | memoryview, tuple[int, ...]]  # An array's data field and its real dimensions.
 
@@ -145,7 +148,7 @@ def _shape_of(value: Any, depth: int) -> Shape:
         check_nesting(depth + 1)
         return Shape.tuple_of(_shape_of(member, depth + 1) for member in value)
     array = _as_array(value)
-    return Shape.array(array.dtype, array.shape)
+    return _array_shape(array.dtype, array.shape)
 
 
 def _with_layouts(shape: Shape) -> Shape:

@@ -140,7 +140,7 @@ class Shape:
 
     def to_bytes(self) -> bytes:
         """The serialized ShapeProto."""
-        return bytes(self.to_proto().SerializeToString())
+        return self._encoded
 
     def to_string(self, *, layout: bool = True) -> str:
         """XLA's text, with or without layouts."""
@@ -202,6 +202,10 @@ class Shape:
 
     def __repr__(self) -> str:
         return f"Shape.parse({str(self)!r})"
+
+    @cached_property
+    def _encoded(self) -> bytes:
+        return bytes(self.to_proto().SerializeToString())
 
     @cached_property
     def _nesting(self) -> int:
