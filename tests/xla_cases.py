@@ -48,3 +48,12 @@ def assert_same(actual, expected):
         assert type(actual) is np.ndarray
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         assert actual.tobytes() == expected.tobytes()
+
+
+def named_arrays(prefix, values):
+    """The arrays of nested tuples under the keys that a dump gives them."""
+    named = {}
+    for index, value in enumerate(values):
+        name = f"{prefix}{index}"
+        named |= named_arrays(f"{name}.", value) if isinstance(value, tuple) else {name: value}
+    return named
