@@ -7,7 +7,7 @@ The classes that TensorFlow has in `tf.errors` keep their names.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 
 class Error(Exception):
@@ -127,6 +127,20 @@ class UnavailableError(StorageError, ConnectionError):
 
 class MissingPackageError(Error, ImportError):
     """An optional package is needed; the message has the install command."""
+
+
+def not_offered(module: str, name: str, offered: Iterable[str]) -> AttributeError:
+    """For a script that was written for TensorFlow and wants more than tfless has."""
+    return AttributeError(
+        f"{module} has no {name!r}. tfless reads TensorFlow's files but does not build or run models; "
+        f"{module} offers {', '.join(offered)}."
+    )
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise not_offered(__name__, name, sorted(key for key in globals() if key.endswith("Error")))
 
 
 def printable(text: str, keep: str = "") -> str:

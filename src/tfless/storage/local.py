@@ -75,6 +75,9 @@ class LocalPath(Location):
         is_share = path.replace("\\", "/").startswith(("//", "/??/"))
         return LocalPath(path) if os.path.isabs(path) and not is_share else None
 
+    def canonical(self) -> str:
+        return os.path.normcase(os.path.realpath(self.path)).replace(os.sep, "/")
+
     def stamp(self) -> Hashable:
         with os_errors(str(self)):
             found = os.stat(self.path)
@@ -144,7 +147,7 @@ class LocalFile(Source):
             raise from_os_error(error, self.name) from error
 
     def map(self) -> memoryview | None:
-        mapped = self._map and self._map()
+        mapped = self._map() if self._map else None
         if mapped is None:
             handle = self._handle or self._open()
             try:

@@ -48,6 +48,10 @@ class Location(ABC):
         """Where an absolute path found in a file here leads; None if such a path must not be followed."""
         return None
 
+    def canonical(self) -> str:
+        """The same text for every spelling of one place, with forward slashes."""
+        return str(self).rstrip("/")
+
     def stamp(self) -> Hashable | None:
         """A value that changes whenever the file does; None if there is no such thing."""
         return None

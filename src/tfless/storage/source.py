@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfless.errors import TruncatedError
 
@@ -40,9 +41,9 @@ class Source(ABC):
     def read(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes. The range is checked against the file before anything is allocated."""
         self.require(offset + size)
-        buffer = bytearray(size)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
+        buffer = io.BytesIO(bytes(size))  # Unlike a bytearray, it becomes bytes without a copy.
+        self.read_into(offset, buffer.getbuffer())
+        return buffer.getvalue()
 
     def scan(self, offset: int, size: int) -> Iterator[memoryview]:
         """A range in consecutive parts. Each is valid only until the next is asked for."""
@@ -126,6 +127,34 @@ class Window(Source):
         self._source.require(self._offset + self._size)
         whole = self._source.map()
         return None if whole is None else whole[self._offset : self._offset + self._size]
+
+
+class SourceIO(io.RawIOBase):
+    """A source as a seekable file, for libraries that want one. Use one a thread."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer).cast("B")[: max(0, self._source.size - self._position)]
+        if len(wanted):
+            self._source.read_into(self._position, wanted)
+        self._position += len(wanted)
+        return len(wanted)
 
 
 def truncated(name: str, size: int, needed: int) -> TruncatedError:

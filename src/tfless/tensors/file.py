@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -26,6 +27,11 @@ class Label(NamedTuple):
 
     path: tuple[str, ...]  # From the root object down.
     variable: str = ""
+
+
+class Followup(NamedTuple):
+    indexes: Mapping[str, bytes]  # New values of the `index_names` tensors.
+    notes: list[str]  # What whoever restores the result should know.
 
 
 class TensorInfo:
@@ -67,10 +73,12 @@ class TensorFile(Mapping[str, "Array"]):
 
     format = "tensors"  # For people: "V2 checkpoint", say.
     tuning = LOCAL
+    holds_objects = True  # Whether the format can store strings and variants.
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.closed = False
+        self.metadata: Mapping[str, str] = {}  # Free text, as in a safetensors header.
 
     # For users.
 
@@ -147,6 +155,22 @@ class TensorFile(Mapping[str, "Array"]):
         """Every tensor's Spec, sorted by name."""
         return {name: self.spec(name) for name in self.names}
 
+    def intact_specs(self) -> tuple[dict[str, Spec], list[Error]]:
+        """The Specs that can be had from a damaged file, and what stands in the way of the rest."""
+        with suppress(Error):
+            return self.specs(), []
+        names, problems = self.survey()
+        specs = {}
+        for name in names:
+            try:
+                specs[name] = self.spec(name)
+            except Error as error:
+                problems.append(error)
+        return specs, problems
+
+    def release(self) -> None:
+        """Let go of file handles. They are opened again when needed."""
+
     def read(self, parts: Sequence[Part], ledger: Ledger | None = None) -> list[Array]:
         """An array for each part.
 
@@ -168,9 +192,18 @@ class TensorFile(Mapping[str, "Array"]):
 
     # Hooks for what only a format knows.
 
+    @property
+    def index_names(self) -> Collection[str]:
+        """The scalar string tensors that describe the others. No edit drops or renames them."""
+        return ()
+
     @cached_property
     def roles(self) -> Roles:
-        return roles_from_names(self.specs())
+        return roles_from_names(self.intact_specs()[0])
+
+    def survey(self) -> tuple[Iterable[str], list[Error]]:
+        """The names that can still be listed, and the problems that belong to no one tensor."""
+        return self.names, []
 
     def labels(self) -> Mapping[str, Label]:
         return {}
@@ -179,12 +212,21 @@ class TensorFile(Mapping[str, "Array"]):
         """Where the tensor came from, such as an op and a source line; empty if unknown."""
         return ""
 
-    def bookkeeping_after(self, kept: Mapping[str, str]) -> Mapping[str, bytes]:
-        """New values for scalar string tensors that describe the others, once only `kept` remain.
+    def notes(self) -> list[str]:
+        """What whoever saves these tensors should know; for `edit`, which may have surprises."""
+        return []
 
-        `kept` maps old names to new ones. These tensors are kept through every edit.
+    def restore_notes(self) -> list[str]:
+        """The same, for when they are saved with their `index_names`."""
+        return []
+
+    def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
+        """How this file's bookkeeping follows an edit.
+
+        `kept` maps the old name of each remaining tensor to its new one. `altered` has the old names of
+        those whose dtype or shape changed.
         """
-        return {}
+        return Followup({}, [])
 
     @abstractmethod
     def _names(self) -> Iterable[str]: ...

@@ -6,7 +6,7 @@ the CRCs in order and compares. So each byte is read once, however the work was 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from tfless.tensors.threads import Mapper, gather
 Progress = Callable[[int, int], None]  # Called with the bytes done and the total.
 Explain = Callable[[Error], Error]
 
-_ZERO_RUN = 512  # A disk sector: the least that a crash or a sparse download leaves unwritten.
+ZERO_RUN = 64  # Zero bytes in a row that suggest an unwritten range.
 _passed: WeakKeyDictionary[Source, set[tuple[int, int, int]]] = WeakKeyDictionary()
 
 
@@ -45,6 +45,7 @@ class Ledger:
     def __init__(self) -> None:
         # Keyed by name rather than by object, so that ledgers from other processes merge.
         self._accounts: dict[tuple[str, int, int, int], Account] = {}
+        self.flushed: Counter[str] = Counter()  # How many of each tensor's values a cast turned to zero.
 
     def account(self, piece: Piece, tensor: str, explain: Explain) -> Account:
         """The account for the checksum of `piece`, which must have one."""
@@ -56,6 +57,7 @@ class Ledger:
         return account
 
     def merge(self, other: Ledger) -> None:
+        self.flushed.update(other.flushed)
         for key, account in other._accounts.items():
             mine = self._accounts.setdefault(key, account)
             if mine is not account:
@@ -92,23 +94,19 @@ class Ledger:
                 yield account.explain(type(failure)(failure.reason, path=failure.path, tensor=tensor))
 
 
-def mismatch(source: Source, offset: int, size: int) -> ChecksumError:
+def mismatch(source: Source, offset: int, size: int, whose: str = "") -> ChecksumError:
     """The error for a span that fails its checksum, with the likely cause."""
-    where = f"bytes {offset:,} to {offset + size:,} do not match their checksum."
-    if (zeros := _find_zeros(source, offset, size)) is not None:
-        cause = f"They are zero-filled from byte {zeros:,}, as after an unfinished download or a crash."
+    where = (whose or f"bytes {offset:,} to {offset + size:,}") + " do not match their checksum."
+    if _has_zero_run(source, offset, size):
+        cause = "They hold a zero-filled range, as after an unfinished download or a crash."
     else:
         cause = "They changed after saving, probably by a flipped bit on disk or in transfer."
     return ChecksumError(f"{where} {cause} Fetch the file again or restore a backup.", path=source.name)
 
 
-def _find_zeros(source: Source, offset: int, size: int) -> int | None:
-    zeros = bytes(max(min(size, _ZERO_RUN), 4))
-    for part in source.scan(offset, size):
-        if (found := bytes(part).find(zeros)) >= 0:
-            return offset + found
-        offset += len(part)
-    return None
+def _has_zero_run(source: Source, offset: int, size: int) -> bool:
+    zeros = bytes(max(min(size, ZERO_RUN), 4))
+    return any(zeros in bytes(part) for part in source.scan(offset, size))
 
 
 def _fill_gaps(accounts: list[Account], mapper: Mapper | None, progress: Progress | None) -> dict[int, Error]:

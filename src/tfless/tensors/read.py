@@ -10,6 +10,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from tfless.tensors.ledger import Account, Ledger, mismatch
 from tfless.tensors.pieces import Array, Piece, Region, Shape, Spec, whole
 from tfless.tensors.runs import Run, Wanted, group_runs, run_limit
 from tfless.tensors.threads import gather, thread_count
-from tfless.tensors.windows import Extent, extents, intersect
+from tfless.tensors.windows import Extent, extents, intersect, take
 
 if TYPE_CHECKING:
     from tfless.tensors.file import Part
@@ -33,10 +34,16 @@ _BIG_ENDIAN_HOST = sys.byteorder == "big"
 _TINY_PIECE = 32 << 10
 # Each map holds a file descriptor for as long as its arrays live.
 MAX_MAPPED_FILES = 256
+# Set by a caller that hands large results to a framework which adopts only aligned memory.
+alignment = ContextVar("alignment", default=0)
 
 
 def allocate(spec: Spec, shape: Shape) -> Array:
     try:
+        if (boundary := alignment.get()) and not spec.dtype.is_object:
+            size = math.prod(shape) * spec.dtype.size
+            memory = np.empty(size + boundary, np.uint8)
+            return np.ndarray(shape, spec.dtype.numpy, memory, -memory.ctypes.data % boundary)
         return np.empty(shape, spec.dtype.numpy)
     except MemoryError:
         raise ResourceExhaustedError(
@@ -144,7 +151,7 @@ class _Plan:
                 piece.decoder.check(_stored(piece), spec.dtype, stored_shape)
         result = self.results[index] = allocate(spec, shape)
         for piece, placed, inside in met:
-            target = result[(*placed, ...)]
+            target = take(result, placed)
             if piece.decoder:
                 self._add_decoding(name, spec, piece, partial(_copy_region, target, inside))
             else:
@@ -184,7 +191,7 @@ class _Plan:
             for job in self._large:
                 self._add_extents(*job, step)
         gather(self._perform, self._tasks, threads)
-        self._tasks.clear()  # They refer back to this plan; the results must not wait for the cycle collector.
+        self._tasks.clear()  # They refer back to this plan, and a cycle would keep the results alive.
 
     def _perform(self, task: tuple[str | None, Callable[[], None]]) -> None:
         try:
@@ -239,7 +246,7 @@ def _stored(piece: Piece) -> Source:
 
 
 def _copy_region(target: Array, region: Region, decoded: Array) -> None:
-    target[...] = decoded[(*(slice(axis.start, axis.stop, axis.step) for axis in region), ...)]
+    target[...] = take(decoded, region)
 
 
 def _fetch(run: Run) -> memoryview:

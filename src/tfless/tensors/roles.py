@@ -100,7 +100,8 @@ def _classify_variable(name: str, spec: Spec, specs: Mapping[str, Spec], roles: 
         if factored[1] in specs:
             roles.others[name] = "optimizer"
     elif keras := _KERAS_SLOT.fullmatch(name):
-        if (keras[1] in specs and specs[keras[1]].shape == spec.shape) or not (keras[1] or spec.shape):
+        expected = (specs[keras[1]].shape if keras[1] in specs else None) if keras[1] else ()
+        if spec.shape == expected:
             roles.others[name] = "optimizer"
 
 

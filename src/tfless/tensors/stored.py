@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tfless.errors import Error
 from tfless.storage.source import Source
@@ -35,15 +35,10 @@ class StoredFile(TensorFile):
         """Hook: the error to raise for a failed read, with whatever more the format can tell of the cause."""
         return error.about(path=self.path)
 
-    def survey(self) -> tuple[Iterable[str], list[Error]]:
-        """Hook for `verify`: the names that can still be listed, and problems that belong to no tensor."""
-        return self.names, []
-
     def is_splittable(self, name: str) -> bool:
         return not any(piece.decoder for piece in self.layout(name)[1])
 
     def release(self) -> None:
-        """Let go of file handles. They are opened again when needed."""
         for source in self.sources:
             source.close()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -52,10 +53,8 @@ def gather(work: Callable[[Task], Result], tasks: Sequence[Task], threads: int |
             pending.clear()  # After an error or Ctrl-C, the other threads stop too.
 
     futures = []
-    try:
-        futures += [_pool().submit(drain) for _ in range(helpers)]
-    except RuntimeError:  # The interpreter is shutting down, as in an atexit hook: work alone.
-        pass
+    with suppress(RuntimeError):  # The interpreter is shutting down, as in an atexit hook: work alone.
+        futures = [_pool().submit(drain) for _ in range(helpers)]
     try:
         drain()
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfless.storage.source import Tuning
 from tfless.tensors.pieces import Array, Region, Shape
@@ -72,3 +72,10 @@ def _split(offset: int, target: Array, strides: Sequence[int], tuning: Tuning, s
         else:
             part = target[first : first + count]
             yield Extent(start, (len(part) - 1) * strides[0] + sizes[1], part, tuple(strides))
+
+
+def take(array: Array, region: Sequence[range | slice]) -> Array:
+    """A view of a region. The ellipsis keeps a 0-d array an array."""
+    index: Any = (*(slice(axis.start, axis.stop, axis.step) for axis in region), ...)
+    view: Array = array[index]
+    return view

@@ -1,0 +1,288 @@
+"""Reading V2 checkpoints ("tensor bundles").
+
+`P.index` is a table: a BundleHeaderProto under the empty key, then a BundleEntryProto for each tensor,
+which points into one of the files `P.data-00000-of-0000N`. A partitioned tensor's entry lists slices
+instead, and each slice has an entry of its own under a binary key.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+
+from tfless import dtypes
+from tfless.errors import DataLossError, Error, UnimplementedError
+from tfless.formats.checkpoint.diagnosis import Diagnosis, Stored
+from tfless.formats.checkpoint.files import CheckpointFiles
+from tfless.formats.checkpoint.header import check_version, read_spec, to_key, to_name
+from tfless.formats.checkpoint.object_graph import GRAPH_KEY, ObjectGraph
+from tfless.formats.checkpoint.slices import check_cover, read_slice
+from tfless.formats.checkpoint.strings import StringDecoder, VariantDecoder
+from tfless.formats.checkpoint.table import Table, unmask
+from tfless.proto.schema import Message, message_class, parse
+from tfless.storage.source import Source, Window
+from tfless.tensors.file import Followup, Label
+from tfless.tensors.pieces import Piece, Spec, make_spec
+from tfless.tensors.roles import Roles, roles_from_names
+from tfless.tensors.stored import StoredFile
+
+_PINNED_SHARDS = 32
+# Past this many look-ups, parsing the whole index once is cheaper than searching it again and again.
+_SEARCHES_PER_BLOCK = 200
+
+
+class Bundle(StoredFile):
+    format = "V2 checkpoint"
+    has_checksums = True
+
+    def __init__(self, files: CheckpointFiles, table: Table, header: bytes, verify: bool) -> None:
+        super().__init__(str(files), table.source, verify)
+        self.files = files
+        self._table = table
+        self._searches_left = _SEARCHES_PER_BLOCK * len(table.blocks)
+        self._entries: dict[str, bytes] | None = None
+        self._slice_entries: dict[bytes, bytes] = {}
+        self._specs: dict[bytes, Spec] = {}
+        self._partitions: dict[str, list[Piece]] = {}
+        self._shards: dict[int, Source] = {}
+        self._parse_entry = message_class("checkpoint", "BundleEntryProto").FromString
+        try:
+            fields = parse("checkpoint", "BundleHeaderProto", header)
+        except Error as error:
+            raise error.about(path=table.source.name) from None
+        check_version(fields.version, table.source.name)
+        if fields.endianness not in (0, 1):
+            raise DataLossError(f"the byte order {fields.endianness} is unknown.", path=table.source.name)
+        self._shard_count: int = fields.num_shards
+        self._big_endian: bool = fields.endianness == 1
+        for shard in range(min(self._shard_count, _PINNED_SHARDS)):
+            self._shard(shard).pin()
+
+    # The index.
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        return sorted(self._names())
+
+    def _names(self) -> dict[str, bytes]:
+        if self._entries is None:
+            self._entries = self._index(map(self._table.entries, self._table.blocks))
+        return self._entries
+
+    def _index(self, blocks: Iterable[tuple[list[bytes], list[bytes]]]) -> dict[str, bytes]:
+        keys: list[bytes] = []
+        values: list[bytes] = []
+        for block_keys, block_values in blocks:
+            if keys and block_keys and block_keys[0] <= keys[-1]:
+                raise DataLossError("the table's blocks are out of order.", path=self._table.source.name)
+            keys += block_keys
+            values += block_values
+        first_name = bisect_left(keys, b"\1")  # The header and the slices' keys sort before every name.
+        self._slice_entries = dict(zip(keys[:first_name], values, strict=False))
+        try:
+            return dict(zip(map(bytes.decode, keys[first_name:]), values[first_name:], strict=True))
+        except UnicodeDecodeError:
+            return dict(zip(map(to_name, keys[first_name:]), values[first_name:], strict=True))
+
+    def survey(self) -> tuple[Iterable[str], list[Error]]:
+        if self._entries is not None:
+            return self.names, []
+        blocks, problems = [], []
+        for block in self._table.blocks:
+            try:
+                blocks.append(self._table.entries(block))
+            except Error as error:
+                problems.append(error)
+        entries = self._index(blocks)
+        if not problems:
+            self._entries = entries
+        return sorted(entries), problems
+
+    def _entry(self, name: str) -> bytes | None:
+        if self._entries is not None:
+            return self._entries.get(name)
+        key = to_key(name)
+        return self._search(key) if key >= b"\1" else None
+
+    def _search(self, key: bytes) -> bytes | None:
+        self._searches_left -= 1
+        if self._searches_left == 0:
+            self.survey()
+        return self._table.get(key)
+
+    def _find(self, name: str) -> Spec | None:
+        try:
+            entry = self._entry(name)
+            return None if entry is None else self._spec(name, entry)
+        except Error as error:
+            raise error.about(path=self._table.source.name, tensor=name) from None
+
+    def specs(self) -> dict[str, Spec]:
+        entries, known = self._names(), self._specs.get
+        return {
+            name: known(entry[: 4 + entry[3]] if len(entry := entries[name]) > 3 else b"") or self.spec(name)
+            for name in self.names
+        }
+
+    def _spec(self, name: str, entry: bytes) -> Spec:
+        # An entry starts 08 dtype 12 length shape. Models repeat a few of those thousands of times.
+        start = entry[: 4 + entry[3]] if len(entry) > 3 else b""
+        if spec := self._specs.get(start):
+            return spec
+        fields = self._fields(entry)
+        spec = read_spec(fields.dtype, fields.shape, fields.size)
+        if spec.dtype.is_object and fields.slices:
+            return spec._replace(nbytes=sum(piece.size for piece in self._partition(name, spec, fields)))
+        if not spec.dtype.is_object and start[:3:2] == b"\x08\x12" and start[3] < 0x80:
+            leading = self._fields(start)
+            if (leading.dtype, leading.shape) == (fields.dtype, fields.shape):
+                self._specs[start] = spec
+        return spec
+
+    def _fields(self, entry: bytes) -> Message:
+        try:
+            return self._parse_entry(entry)
+        except Exception:  # protobuf's DecodeError, which is slow to import.
+            raise DataLossError("its index entry is malformed; a faulty tool wrote it.") from None
+
+    # The data.
+
+    def layout(self, name: str) -> tuple[Spec, Sequence[Piece]]:
+        # The common case in one step, as `load` may come here for 500,000 tensors.
+        entry = self._entries and self._entries.get(name)
+        if entry and len(entry) > 3 and (spec := self._specs.get(entry[: 4 + entry[3]])) and spec.nbytes:
+            try:
+                fields = self._parse_entry(entry)
+                shard, offset = self._shards[fields.shard_id], fields.offset
+            except Exception:  # The general path says what is wrong.
+                return super().layout(name)
+            if fields.size == spec.nbytes and offset >= 0:
+                return spec, (
+                    Piece(shard, offset, spec.nbytes, unmask(fields.crc32c), None, self._big_endian),
+                )
+        return super().layout(name)
+
+    def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
+        if known := self._partitions.get(name):
+            return known
+        try:
+            fields = self._fields(self._entry(name) or b"")
+            return self._partition(name, spec, fields) if fields.slices else [self._piece(spec, fields)]
+        except Error as error:
+            raise error.about(path=self._table.source.name) from None
+
+    def _partition(self, name: str, spec: Spec, fields: Message) -> list[Piece]:
+        if known := self._partitions.get(name):
+            return known
+        slices = [read_slice(to_key(name), spec.shape, proto) for proto in fields.slices]
+        check_cover(spec.shape, slices)
+        pieces = []
+        for part in slices:
+            entry = self._slice_entries.get(part.key) or self._search(part.key)
+            if entry is None:
+                raise DataLossError(f"the index lists its slice {part} but has no entry for it.")
+            stored = self._fields(entry)
+            if (stored.dtype, tuple(dim.size for dim in stored.shape.dim)) != (fields.dtype, part.shape):
+                raise DataLossError(f"its slice {part} is stored with another dtype or shape.")
+            piece = self._piece(make_spec(spec.dtype, part.shape, stored.size), stored)
+            pieces.append(piece._replace(start=part.start, shape=part.shape))
+        self._partitions[name] = pieces
+        return pieces
+
+    def _piece(self, spec: Spec, fields: Message) -> Piece:
+        offset, size, crc = fields.offset, fields.size, unmask(fields.crc32c)
+        if offset < 0 or size < 0 or (size != spec.nbytes and not spec.dtype.is_object):
+            raise DataLossError(
+                f"the index gives it {size:,} bytes at offset {offset:,}, but {spec.dtype.name} of shape "
+                f"{list(spec.shape)} takes {spec.nbytes:,}."
+            )
+        shard = self._shard(fields.shard_id)
+        offset = offset if size else 0  # An empty tensor's offset may be past the end.
+        if spec.dtype is dtypes.STRING:
+            return Piece(shard, offset, size, decoder=StringDecoder(crc, self._big_endian))
+        if spec.dtype is not dtypes.VARIANT:
+            return Piece(shard, offset, size, crc, big_endian=self._big_endian)
+        if self._big_endian:
+            raise UnimplementedError("a variant saved on a big-endian machine cannot be read.")
+        return Piece(shard, offset, size, decoder=VariantDecoder(crc))
+
+    def _shard(self, number: int) -> Source:
+        if number not in self._shards:
+            if not 0 <= number < self._shard_count:
+                raise DataLossError(f"the index puts it in data file {number} of {self._shard_count}.")
+            opened = self.files.data_file(number, self._shard_count).open()
+            self.sources.append(self._shards.setdefault(number, opened))
+        return self._shards[number]
+
+    def explain(self, error: Error) -> Error:
+        shard = next((shard for shard in self.sources[1:] if shard.name == error.path), None)
+        return super().explain(error) if shard is None else self._diagnosis.explain(error, shard)
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self.files, self._stored_ranges())
+
+    def _stored_ranges(self) -> Iterator[Stored]:
+        names, _ = self.survey()
+        for entry in chain(
+            map(self._entry, names), (self._slice_entries[key] for key in self._slice_entries if key)
+        ):
+            try:
+                fields = self._fields(entry or b"")
+                shard = self._shard(fields.shard_id)
+            except Error:
+                continue
+            if fields.size > 0 and fields.offset >= 0:
+                is_raw = fields.dtype not in (dtypes.STRING.enum, dtypes.VARIANT.enum)
+                yield Stored(shard, fields.offset, fields.size, unmask(fields.crc32c) if is_raw else None)
+
+    def debug_entries(self) -> Iterator[tuple[bytes, Spec, int]]:
+        """Every stored tensor and slice by raw key, as TensorFlow's `debug_string` has them."""
+        named = ((to_key(name), entry) for name, entry in self._names().items())
+        for key, entry in chain(self._slice_entries.items(), named):
+            if key and not (fields := self._fields(entry)).slices:
+                yield key, read_spec(fields.dtype, fields.shape, fields.size), 1
+
+    # The object graph.
+
+    @property
+    def index_names(self) -> Collection[str]:
+        return (GRAPH_KEY,) if GRAPH_KEY in self else ()
+
+    def object_graph(self) -> ObjectGraph | None:
+        """None if the checkpoint is name-based."""
+        if GRAPH_KEY not in self:
+            return None
+        spec, (piece, *_) = self.layout(GRAPH_KEY)
+        try:
+            if spec.shape or not isinstance(piece.decoder, StringDecoder):
+                raise DataLossError("it should be one string.")
+            piece.source.require(piece.offset + piece.size)
+            stored = Window(piece.source, piece.offset, piece.size)
+            return ObjectGraph(piece.decoder.scalar(stored, self.verifies), self.names)
+        except Error as error:
+            raise self.explain(error.about(tensor=GRAPH_KEY)) from None
+
+    @cached_property
+    def _graph_if_readable(self) -> ObjectGraph | None:
+        # An index alone still lists. Without the graph, fewer tensors count as anything but weights.
+        try:
+            return self.object_graph()
+        except Error:
+            return None
+
+    @cached_property
+    def roles(self) -> Roles:
+        roles = roles_from_names(self.intact_specs()[0])
+        if graph := self._graph_if_readable:
+            graph.refine_roles(roles)
+        return roles
+
+    def labels(self) -> Mapping[str, Label]:
+        return (self._graph_if_readable or ObjectGraph(b"", self.names)).labels()
+
+    def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
+        graph = self.object_graph()
+        return graph.follow_edit(kept, altered) if graph else super().follow_edit(kept, altered)

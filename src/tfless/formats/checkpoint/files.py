@@ -1,0 +1,105 @@
+"""Which files make up a checkpoint, and which checkpoints a folder holds."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from tfless.errors import Error
+from tfless.formats.checkpoint.table import is_table, starts_like_table
+from tfless.storage.location import Location
+from tfless.storage.publish import is_leftover
+
+# The suffixes of a V2 checkpoint's files, with the graph that a TF1 Saver puts beside them.
+V2_SUFFIX = re.compile(r"\.(?:index|meta|data-[\d?]{5,}-of-[\d?]{5,}|data-?\*)\Z")
+_V2_DATA = re.compile(r"(.*)\.data-\d{5,}-of-\d{5,}", re.DOTALL)
+_V1_SHARD = re.compile(r"(.*)-(?:\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
+# A V1 file can have any name, so it is found by its content; these are not worth opening.
+_NEVER_V1 = re.compile(r"\.(?:meta|json|txt|md|py|pb|pbtxt|csv|tsv|jpe?g|png|gz|safetensors|npz)\Z|tfevents")
+MAX_SNIFFED_FILES = 1000
+
+
+class CheckpointFiles(NamedTuple):
+    """`name` is the prefix's last part; it is empty for a checkpoint saved to "folder/"."""
+
+    folder: Location
+    name: str
+    tables: tuple[Location, ...]  # A V2 index, or the V1 files.
+
+    def __str__(self) -> str:
+        return str(self.folder / self.name)
+
+    def data_file(self, number: int, count: int) -> Location:
+        return self.folder / data_file_name(self.name, number, count)
+
+    def data_file_names(self) -> list[str]:
+        """The data files that are there, of whatever shard count."""
+        return [child for child in self.folder.children() if _data_prefix(child) == self.name]
+
+
+def data_file_name(prefix: str, number: int, count: int) -> str:
+    return f"{prefix}.data-{number:05d}-of-{count:05d}"
+
+
+def v2_files(folder: Location, name: str) -> CheckpointFiles:
+    return CheckpointFiles(folder, name, (folder / f"{name}.index",))
+
+
+def at_prefix(folder: Location, name: str) -> CheckpointFiles | None:
+    """The checkpoint with exactly this prefix, V1 file name or V1 shard pattern. It needs no listing."""
+    if (folder / f"{name}.index").is_file():
+        return v2_files(folder, name)
+    if name and (shard := _V1_SHARD.fullmatch(name)) and not _V2_DATA.fullmatch(name):
+        files = _v1_shards(folder, shard[1], int(shard[2]))
+        named = files.tables if "?????" in name else [folder / name]
+        return files if files.tables and any(map(_is_v1_like, named)) else None
+    return CheckpointFiles(folder, name, (folder / name,)) if name and _is_v1_like(folder / name) else None
+
+
+def in_folder(folder: Location) -> list[CheckpointFiles]:
+    """Every checkpoint directly in a folder, those that have lost their index too."""
+    names = [name for name in folder.children() if not name.startswith("._") and not is_leftover(name)]
+    with_data = {prefix for name in names if (prefix := _data_prefix(name)) is not None}
+    found = {prefix: v2_files(folder, prefix) for prefix in with_data}
+    rest = (name for name in names if _data_prefix(name) is None and not _NEVER_V1.search(name))
+    for name in sorted(rest, key=lambda name: "ckpt" not in name and ".index" not in name)[
+        :MAX_SNIFFED_FILES
+    ]:
+        prefix = name.removesuffix(".index")
+        shard = _V1_SHARD.fullmatch(name)
+        key = f"{shard[1]}-?????-of-{shard[2]}" if shard else prefix
+        if key not in found and _is_v1_like(folder / name) and (files := at_prefix(folder, prefix)):
+            found[key] = files
+    return [found[key] for key in sorted(found, key=_natural)]
+
+
+def base_name(files: CheckpointFiles) -> str:
+    """The name that was given to the Saver: without a V1 shard suffix."""
+    return re.sub(r"-\?{5}-of-\d{5}\Z", "", files.name)
+
+
+def _v1_shards(folder: Location, base: str, count: int) -> CheckpointFiles:
+    tables = tuple(folder / f"{base}-{number:05d}-of-{count:05d}" for number in range(count))
+    return CheckpointFiles(folder, f"{base}-?????-of-{count:05d}", tables)
+
+
+def _is_v1_like(location: Location) -> bool:
+    """Whether this is a table, or what is left of one."""
+    if not location.is_file():
+        return False
+    source = location.open()
+    try:
+        return is_table(source) or starts_like_table(source)
+    except Error:  # An unreadable neighbour; naming the file itself will say why.
+        return False
+    finally:
+        source.close()
+
+
+def _data_prefix(name: str) -> str | None:
+    data = _V2_DATA.fullmatch(name)
+    return data[1] if data else None
+
+
+def _natural(name: str) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]

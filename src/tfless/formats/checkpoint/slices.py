@@ -1,0 +1,91 @@
+"""Partitioned tensors: the key under which a slice is stored, and whether slices cover their tensor.
+
+    key = 00, name with 00 -> 00 ff and ff -> ff 00, 00 01, rank, then start and length for each axis
+
+The numbers use an encoding that sorts as they do.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tfless.errors import DataLossError
+from tfless.proto.schema import Message
+from tfless.tensors.pieces import Shape
+
+WHOLE_AXIS = -1
+
+
+class Slice(NamedTuple):
+    key: bytes
+    start: Shape
+    shape: Shape
+
+    def __str__(self) -> str:
+        return (
+            "["
+            + ", ".join(f"{at}:{at + size}" for at, size in zip(self.start, self.shape, strict=True))
+            + "]"
+        )
+
+
+def read_slice(name: bytes, shape: Shape, proto: Message) -> Slice:
+    """A TensorSliceProto of the tensor with this name and shape."""
+    extents = [
+        (axis.start, axis.length) if axis.HasField("length") else (0, WHOLE_AXIS) for axis in proto.extent
+    ]
+    if len(extents) != len(shape):
+        raise DataLossError(f"a slice has {len(extents)} axes, and the tensor has {len(shape)}.")
+    found = Slice(
+        slice_key(name, extents),
+        tuple(start for start, _ in extents),
+        tuple(full if size == WHOLE_AXIS else size for (_, size), full in zip(extents, shape, strict=True)),
+    )
+    for start, size, full in zip(found.start, found.shape, shape, strict=True):
+        if not 0 <= start <= start + size <= full:
+            raise DataLossError(f"the slice {found} lies outside the shape {list(shape)}.")
+    return found
+
+
+def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
+    escaped = re.sub(b"[\x00\xff]", lambda byte: b"\x00\xff" if byte[0] == b"\x00" else b"\xff\x00", name)
+    rank = bytes([1, len(extents)]) if extents else b"\0"
+    return b"".join((b"\0", escaped, b"\0\1", rank, *(_signed(n) for extent in extents for n in extent)))
+
+
+def _signed(value: int) -> bytes:
+    size = max(value, ~value).bit_length() // 7 + 1
+    length_bits = ((1 << size) - 1) << 7 * size
+    return (value & ((1 << 8 * size) - 1) ^ length_bits).to_bytes(size, "big")
+
+
+def check_cover(shape: Shape, slices: Sequence[Slice]) -> None:
+    """Raise unless the slices hold each element exactly once."""
+    held, wanted = sum(math.prod(part.shape) for part in slices), math.prod(shape)
+    if held < wanted:
+        raise DataLossError(
+            f"its stored slices hold only {held:,} of its {wanted:,} elements. It was saved in part, or a "
+            "file with the rest is missing."
+        )
+    if held > wanted or (len(slices) > 1 and not _tile(shape, slices)):
+        raise DataLossError("its stored slices overlap, so its values are ambiguous.")
+
+
+def _tile(shape: Shape, slices: Sequence[Slice]) -> bool:
+    """Compare volumes with each axis's edges moved to random places.
+
+    Only an exact tiling keeps its volume under every such move. This is linear in the number of slices,
+    and is fooled with a chance of rank / 2**64.
+    """
+    moved: dict[tuple[int, int], int] = defaultdict(lambda: int.from_bytes(os.urandom(8)))
+
+    def volume(start: Shape, sizes: Shape) -> int:
+        edges = enumerate(zip(start, sizes, strict=True))
+        return math.prod(moved[axis, at + size] - moved[axis, at] for axis, (at, size) in edges)
+
+    return sum(volume(part.start, part.shape) for part in slices) == volume((0,) * len(shape), shape)

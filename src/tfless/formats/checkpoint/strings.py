@@ -1,0 +1,196 @@
+"""String and variant tensors in a V2 data file. Their CRCs are not those of the stored bytes.
+
+strings  = a varint length each, uint32 masked CRC of W, the strings;  W = the lengths as uint32
+CRC      = of W, those 4 bytes, and the strings
+variants = for each: varint length, message, uint32 masked CRC so far
+CRC      = of, for each: the length as uint64, the message, those 4 bytes
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from tfless.dtypes import DType
+from tfless.errors import DataLossError
+from tfless.formats.checkpoint.table import mask
+from tfless.proto.variant import Variant
+from tfless.proto.wire import Scanner, varint
+from tfless.storage.source import Source
+from tfless.tensors.crc import crc32c
+from tfless.tensors.ledger import mismatch
+from tfless.tensors.pieces import Array, Decoder, Shape
+
+_BATCH_BYTES = 4 << 20
+_BATCH_STRINGS = 1 << 15
+
+
+class StringDecoder(Decoder):
+    def __init__(self, crc: int, big_endian: bool) -> None:
+        self._crc = crc
+        self._order: Literal["big", "little"] = "big" if big_endian else "little"
+
+    def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
+        import numpy as np
+
+        count = math.prod(shape)
+        if count == 1:
+            return np.array(self.scalar(stored, verify), object).reshape(shape)
+        position, crc = self._header(stored, count)
+        result = np.empty(count, object)
+        done = 0
+        for lengths, _ in _length_batches(stored, count):
+            for part in _bounded(lengths):
+                data = stored.read(position, int(part.sum()))
+                crc = crc32c(data, crc)
+                _split(data, part, result[done : done + len(part)])
+                position += len(data)
+                done += len(part)
+        self._compare(stored, crc if verify else self._crc)
+        return result.reshape(shape)
+
+    def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
+        position, crc = self._header(stored, math.prod(shape))
+        for part in stored.scan(position, stored.size - position):
+            crc = crc32c(part, crc)
+        self._compare(stored, crc)
+
+    def scalar(self, stored: Source, verify: bool) -> bytes:
+        """A tensor of one string. It needs no NumPy, so `ls` can read the object graph."""
+        scanner = Scanner(stored)
+        length, position = scanner.varint(0) if stored.size > 4 else (-1, 0)
+        if position + 4 + length != stored.size or length < 0:
+            raise _damaged(stored)
+        header = _hashed_length(length, self._order) + scanner.read(position, position + 4)
+        value = scanner.read(position + 4, stored.size)
+        self._compare(stored, crc32c(value, crc32c(header, 0)) if verify else self._crc)
+        return value
+
+    def _header(self, stored: Source, count: int) -> tuple[int, int]:
+        """Where the strings start, and the CRC up to there."""
+        if not count and not stored.size:
+            return 0, 0
+        if count + 4 > stored.size:
+            raise _damaged(stored)
+        crc = total = position = 0
+        for lengths, position in _length_batches(stored, count):  # noqa: B007
+            if int(lengths.max()) > stored.size:
+                raise _damaged(stored)
+            crc = crc32c(_hashed_lengths(lengths, self._order), crc)
+            total += int(lengths.sum())
+        if position + 4 + total != stored.size:
+            raise _damaged(stored)
+        return position + 4, crc32c(stored.read(position, 4), crc)
+
+    def _compare(self, stored: Source, crc: int) -> None:
+        if crc != self._crc:
+            raise _damaged(stored)
+
+
+class VariantDecoder(Decoder):
+    def __init__(self, crc: int) -> None:
+        self._crc = crc
+
+    def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
+        import numpy as np
+
+        ranges = self._walk(stored, math.prod(shape), verify)
+        return np.array([Variant(stored.read(*where)) for where in ranges], object).reshape(shape)
+
+    def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
+        for _ in self._walk(stored, math.prod(shape), True):
+            pass
+
+    def _walk(self, stored: Source, count: int, verify: bool) -> Iterator[tuple[int, int]]:
+        """The offset and size of each message. The CRC is compared after the last."""
+        scanner = Scanner(stored)
+        crc = position = 0
+        for _ in range(count):
+            size, start = scanner.varint(position) if position + 5 <= stored.size else (stored.size, 0)
+            position = start + size + 4
+            if position > stored.size:
+                raise _damaged(stored)
+            if verify:
+                crc = crc32c(struct.pack("<Q", size), crc)
+                for part in stored.scan(start, size + 4):
+                    crc = crc32c(part, crc)
+            yield start, size
+        if position != stored.size or (verify and crc != self._crc):
+            raise _damaged(stored)
+
+
+def encode_strings(strings: Sequence[bytes]) -> tuple[list[bytes], int]:
+    """The stored bytes, in parts, and the entry's CRC."""
+    import numpy as np
+
+    from tfless.proto.varints import encode_varints
+
+    lengths = np.fromiter(map(len, strings), np.int64, len(strings))
+    crc = crc32c(_hashed_lengths(lengths, "little"), 0)
+    check, joined = struct.pack("<I", mask(crc)), b"".join(strings)
+    return [encode_varints(lengths), check, joined], crc32c(joined, crc32c(check, crc))
+
+
+def encode_variants(variants: Sequence[Variant]) -> tuple[list[bytes], int]:
+    """The stored bytes, in parts, and the entry's CRC."""
+    parts, crc = [], 0
+    for variant in variants:
+        crc = crc32c(variant.data, crc32c(struct.pack("<Q", len(variant.data)), crc))
+        check = struct.pack("<I", mask(crc))
+        crc = crc32c(check, crc)
+        parts += [varint(len(variant.data)), variant.data, check]
+    return parts, crc
+
+
+def _damaged(stored: Source) -> DataLossError:
+    return mismatch(stored, 0, stored.size, whose="its stored bytes")
+
+
+def _length_batches(stored: Source, count: int) -> Iterator[tuple[Array, int]]:
+    from tfless.proto.varints import iter_varints
+
+    try:
+        yield from iter_varints(stored, count)
+    except DataLossError:
+        raise _damaged(stored) from None
+
+
+def _hashed_length(length: int, order: Literal["big", "little"]) -> bytes:
+    return length.to_bytes(8 if length >> 32 else 4, order)
+
+
+def _hashed_lengths(lengths: Array, order: Literal["big", "little"]) -> bytes:
+    if len(lengths) and int(lengths.max()) >> 32:
+        return b"".join(_hashed_length(length, order) for length in lengths.tolist())
+    return lengths.astype(">u4" if order == "big" else "<u4").tobytes()
+
+
+def _bounded(lengths: Array) -> Iterator[Array]:
+    """`lengths` in parts of a few megabytes of strings, or of one longer string."""
+    if len(lengths) == 1 or (len(lengths) <= _BATCH_STRINGS and lengths.sum() <= _BATCH_BYTES):
+        yield lengths
+    else:
+        yield from _bounded(lengths[: len(lengths) // 2])
+        yield from _bounded(lengths[len(lengths) // 2 :])
+
+
+def _split(data: bytes, lengths: Array, out: Array) -> None:
+    import numpy as np
+
+    ends = np.cumsum(lengths, dtype=np.intp)
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    if 64 * (longest - shortest + 1) > len(lengths) or longest > 255:
+        stops = ends.tolist()
+        out[:] = [data[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+        return
+    # NumPy makes bytes objects from fixed-width records far faster than Python slices them.
+    order = np.argsort(lengths.astype(np.uint8), kind="stable")
+    first = 0
+    for length, count in enumerate(np.bincount(lengths.astype(np.intp)).tolist()):
+        if count:
+            where = order[first : first + count]
+            first += count
+            records: Array = np.ndarray(len(data) - length + 1, f"V{length}", data, strides=(1,))
+            out[where] = records[ends[where] - length].astype(object) if length else b""

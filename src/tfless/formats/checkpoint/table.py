@@ -1,0 +1,285 @@
+"""The sorted key-value table under every checkpoint (LevelDB's format).
+
+    file   = data blocks, metaindex block, index block, footer
+    footer = metaindex handle, index handle, zeros up to 40 bytes, magic
+    handle = varint offset, varint size
+    block  = entries, uint32 restart offsets, uint32 restart count; then a type byte and a masked CRC
+    entry  = varint bytes shared with the last key, varint key bytes, varint value bytes, key, value
+
+The index block has an entry for each data block: its handle, under a key no less than any key in it.
+"""
+
+from __future__ import annotations
+
+import struct
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
+from operator import lt
+from typing import Any, NamedTuple
+
+from tfless.errors import ChecksumError, DataLossError, Error, ResourceExhaustedError, TruncatedError
+from tfless.formats.identify import identify
+from tfless.proto.wire import Scanner, read_varint
+from tfless.storage.source import BytesSource, Source, Window
+from tfless.tensors.crc import crc32c
+from tfless.tensors.ledger import mismatch
+from tfless.tensors.pieces import Span
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+FOOTER_SIZE = 48
+TRAILER_SIZE = 5
+RAW, SNAPPY = 0, 1
+_MASK_DELTA = 0xA282EAD8
+# How much larger than a block its keys may be once their shared prefixes are spelled out. With
+# TensorFlow's restart every 16 entries, it cannot be over 16.
+MAX_KEY_EXPANSION = 128
+_MAX_SNAPPY_EXPANSION = 22  # A copy of 64 bytes takes 3.
+
+
+def mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+def unmask(masked: int) -> int:
+    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
+    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
+
+
+def is_table(source: Source) -> bool:
+    return source.size >= FOOTER_SIZE and source.read(source.size - len(MAGIC), len(MAGIC)) == MAGIC
+
+
+class Handle(NamedTuple):
+    offset: int
+    size: int
+
+
+class Values(NamedTuple):
+    """Where a block's values lie. With a `crc`, nothing has been checked yet: it covers `span`."""
+
+    source: Source
+    ranges: dict[bytes, range]
+    crc: int | None = None
+    span: Span | None = None
+
+
+class Table:
+    """Reads blocks as they are needed, so a damaged block hurts only its own keys."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        if source.size <= source.tuning.request:
+            source = BytesSource(source.read(0, source.size), source.name)
+        self._bytes = source
+        footer = source.read(source.size - FOOTER_SIZE, FOOTER_SIZE) if source.size >= FOOTER_SIZE else b""
+        if not footer.endswith(MAGIC):
+            raise _not_a_table(source)
+        try:
+            index, _ = _handle(footer, _handle(footer, 0)[1])
+            self._last_keys, handles = self.entries(index)
+            self.blocks = [_handle(handle, 0)[0] for handle in handles]
+        except Error as error:
+            raise error.about(path=source.name) from None
+        ends = [0, *(offset + size + TRAILER_SIZE for offset, size in self.blocks)]
+        if any(block.offset < end for block, end in zip(self.blocks, ends, strict=False)):
+            raise self._malformed(index)
+        self._recent = lru_cache(maxsize=16)(lambda block: _read_block(source, block))
+
+    def block_of(self, key: bytes) -> Handle | None:
+        """The one block that could hold `key`."""
+        position = bisect_left(self._last_keys, key)
+        return self.blocks[position] if position < len(self.blocks) else None
+
+    def get(self, key: bytes) -> bytes | None:
+        """One value, by binary search over its block's restart points."""
+        handle = self.block_of(key)
+        if handle is None:
+            return None
+        block = self._recent(handle)
+        try:
+            end = _entries_end(block, len(block))
+            restarts = struct.unpack_from(f"<{(len(block) - end) // 4 - 1}I", block, end)
+            after = bisect_right(restarts, key, key=lambda at: _first_key(block, at, end))
+            if not after:
+                return None
+            stop = restarts[after] if after < len(restarts) else end
+            return dict(zip(*_parse(block, block, restarts[after - 1], stop), strict=True)).get(key)
+        except (ValueError, DataLossError):
+            raise self._malformed(handle) from None
+
+    def entries(self, handle: Handle) -> tuple[list[bytes], list[bytes]]:
+        """A block's keys and values."""
+        block = _read_block(self._bytes, handle)
+        return self._all_entries(handle, block, block, len(block))
+
+    def values_in_place(self, handle: Handle) -> Values:
+        """For blocks that hold tensors: finds the values without reading a large one."""
+        offset, size = handle
+        kind, stored_crc = struct.unpack("<BI", _stored(self._bytes, handle, skip=size))
+        if kind != RAW:
+            block = _read_block(self._bytes, handle)
+            keys, ranges = self._all_entries(handle, block, range(len(block)), len(block))
+            return Values(BytesSource(block, self.source.name), dict(zip(keys, ranges, strict=True)))
+        sliceable = _Sliceable(Scanner(Window(self._bytes, offset, size)))
+        keys, ranges = self._all_entries(handle, sliceable, range(offset, offset + size), size)
+        return Values(
+            self.source, dict(zip(keys, ranges, strict=True)), unmask(stored_crc), Span(offset, size + 1)
+        )
+
+    def check(self, handle: Handle) -> None:
+        """Stream a block through its checksum."""
+        _, stored_crc = struct.unpack("<BI", _stored(self._bytes, handle, skip=handle.size))
+        crc = 0
+        for part in self._bytes.scan(handle.offset, handle.size + 1):
+            crc = crc32c(part, crc)
+        if mask(crc) != stored_crc:
+            raise _damaged(self._bytes, handle)
+
+    def _all_entries(
+        self, handle: Handle, block: Any, values: Any, size: int
+    ) -> tuple[list[bytes], list[Any]]:
+        try:
+            keys, found = _parse(block, values, 0, _entries_end(block, size))
+        except (ValueError, DataLossError):
+            raise self._malformed(handle) from None
+        if not all(map(lt, keys, islice(keys, 1, None))):
+            raise DataLossError(
+                "the table's keys are not sorted; a faulty tool wrote it.", path=self.source.name
+            )
+        return keys, found
+
+    def _malformed(self, handle: Handle) -> DataLossError:
+        return DataLossError(
+            f"the table block at byte {handle.offset:,} is malformed; a faulty tool wrote it.",
+            path=self.source.name,
+        )
+
+
+class _Sliceable:
+    """A block that stays in its file, for `_parse`."""
+
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner = scanner
+
+    def __getitem__(self, part: slice) -> bytes:
+        size = self._scanner.source.size
+        return self._scanner.read(min(part.start, size), min(part.stop, size))
+
+
+def _handle(data: bytes, position: int) -> tuple[Handle, int]:
+    offset, position = read_varint(data, position)
+    size, position = read_varint(data, position)
+    return Handle(offset, size), position
+
+
+def _stored(source: Source, handle: Handle, skip: int = 0) -> bytes:
+    """A block's bytes after the first `skip`, with its trailer."""
+    missing = handle.offset + handle.size + TRAILER_SIZE + FOOTER_SIZE - source.size
+    if missing > 0:
+        raise DataLossError(
+            "the table points past its own end: its footer is damaged, or bytes were lost from the middle, "
+            "as in a text-mode transfer. Fetch the file again.",
+            path=source.name,
+        )
+    return source.read(handle.offset + skip, handle.size + TRAILER_SIZE - skip)
+
+
+def _read_block(source: Source, handle: Handle) -> bytes:
+    stored = _stored(source, handle)
+    kind, stored_crc = struct.unpack_from("<BI", stored, handle.size)
+    if mask(crc32c(memoryview(stored)[: handle.size + 1], 0)) != stored_crc:
+        raise _damaged(source, handle)
+    block = stored[: handle.size]
+    if kind == RAW:
+        return block
+    import cramjam
+
+    try:
+        if kind == SNAPPY and read_varint(block, 0)[0] <= _MAX_SNAPPY_EXPANSION * len(block):
+            return bytes(cramjam.snappy.decompress_raw(block))
+    except (cramjam.DecompressionError, DataLossError):
+        pass
+    raise DataLossError(
+        f"the table block at byte {handle.offset:,} cannot be decompressed.", path=source.name
+    )
+
+
+def _damaged(source: Source, handle: Handle) -> ChecksumError:
+    cause = mismatch(source, handle.offset, handle.size + 1).reason
+    return ChecksumError(f"a block of the table is damaged: {cause}", path=source.name)
+
+
+def _not_a_table(source: Source) -> DataLossError:
+    if found := identify(source):
+        return DataLossError(found, path=source.name)
+    if starts_like_table(source):
+        return TruncatedError(
+            f"the file starts like a checkpoint's table, but its {source.size:,} bytes do not end with the "
+            "table's footer. It is truncated or its end is damaged; fetch the file again.",
+            path=source.name,
+        )
+    return DataLossError(
+        "the file is not a checkpoint's table, or is damaged at both ends.", path=source.name
+    )
+
+
+def starts_like_table(source: Source) -> bool:
+    """Whether the file starts with an entry that has the empty key and a V1 or V2 header."""
+    head = source.head(32)
+    try:
+        # Snappy puts a length and a literal's tag before the first bytes.
+        for start in range(8):
+            if head[start : start + 2] == b"\0\0" and head[read_varint(head, start + 2)[1]] in b"\x08\x0a":
+                return True
+    except (DataLossError, IndexError):
+        pass
+    return False
+
+
+def _entries_end(block: Any, size: int) -> int:
+    end = size - 4 - 4 * int.from_bytes(block[max(size - 4, 0) : size], "little")
+    if end < 0:
+        raise ValueError
+    return end
+
+
+def _entry_header(block: Any, position: int) -> tuple[int, int, int, int]:
+    header = block[position : position + 30]
+    shared, used = read_varint(header, 0)
+    unshared, used = read_varint(header, used)
+    size, used = read_varint(header, used)
+    return shared, unshared, size, position + used
+
+
+def _first_key(block: bytes, restart: int, end: int) -> bytes:
+    if restart >= end:
+        return b""
+    _, unshared, _, position = _entry_header(block, restart)
+    return block[position : position + unshared]
+
+
+def _parse(block: Any, values: Sequence[Any], position: int, end: int) -> tuple[list[bytes], list[Any]]:
+    """The keys in `[position, end)`, and for each the slice of `values` where the block has its value."""
+    keys, found = [], []
+    key = b""
+    budget = MAX_KEY_EXPANSION * (end - position) + (1 << 20)
+    while position < end:
+        shared, unshared, size = block[position : position + 3]
+        if shared | unshared | size < 0x80:
+            position += 3
+        else:
+            shared, unshared, size, position = _entry_header(block, position)
+            if (budget := budget - shared) < 0:
+                raise ResourceExhaustedError(
+                    f"a block's names expand past {MAX_KEY_EXPANSION} times its size."
+                )
+        middle = position + unshared
+        key = key[:shared] + block[position:middle]
+        position = middle + size
+        keys.append(key)
+        found.append(values[middle:position])
+    if position != end:
+        raise ValueError
+    return keys, found

@@ -1,0 +1,83 @@
+"""Streaming: any tensors, however large, as batches of bounded size that are read once and verified."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import NamedTuple, TypeVar
+
+from tfless.tensors.file import Part, TensorFile
+from tfless.tensors.ledger import Ledger, Progress
+from tfless.tensors.pieces import Region, Shape
+from tfless.tensors.threads import Mapper, stream
+
+Result = TypeVar("Result")
+
+
+class Batch(NamedTuple):
+    parts: list[Part]
+    nbytes: int
+
+
+def cut(shape: Shape, most: int) -> Iterator[Region]:
+    """Regions of at most `most` elements that follow one another in C order. The rank must be above 0."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    step = most // math.prod(shape[axis + 1 :])
+    rest = tuple(map(range, shape[axis + 1 :]))
+    for outer in product(*map(range, shape[:axis])):
+        single = tuple(range(index, index + 1) for index in outer)
+        for first in range(0, shape[axis], step):
+            yield (*single, range(first, min(first + step, shape[axis])), *rest)
+
+
+def plan_batches(files: Sequence[TensorFile], names: Iterable[str]) -> list[Batch]:
+    """The tensors in order: large ones cut up, small ones together. The files must agree on the shapes."""
+    most = max(file.tuning.task for file in files) // 8  # Elements, as they may be widened to float64.
+    spec_of = files[0].spec
+    batches = []
+    parts: list[Part] = []
+    load = total = 0
+    for name in names:
+        dtype, shape, nbytes = spec_of(name)
+        count = nbytes // (dtype.size or 8)
+        if parts and load + count > most:
+            batches.append(Batch(parts, total))
+            parts, load, total = [], 0, 0
+        if count > most and shape and dtype.size and all(file.is_splittable(name) for file in files):
+            for region in cut(shape, most):
+                batches.append(Batch([(name, region)], math.prod(map(len, region)) * dtype.size))
+        else:
+            parts.append((name, None))
+            load += count + 64  # Each array has a cost of its own.
+            total += nbytes
+    return [*batches, Batch(parts, total)] if parts else batches
+
+
+def run_batches(
+    work: Callable[[list[Part], Ledger], Result],
+    batches: Sequence[Batch],
+    ledger: Ledger,
+    mapper: Mapper,
+    progress: Progress | None = None,
+) -> Iterator[tuple[list[Part], Result]]:
+    """Each batch's parts and result, in order. Trust none of it until `ledger` is settled."""
+    done, total = 0, sum(batch.nbytes for batch in batches)
+    outcomes = mapper(partial(_run_batch, work), [batch.parts for batch in batches])
+    for (result, entries), batch in zip(outcomes, batches, strict=True):
+        ledger.merge(entries)
+        yield batch.parts, result
+        done += batch.nbytes
+        if progress:
+            progress(done, total)
+
+
+def local_mapper(*files: TensorFile) -> Mapper:
+    """Threads, as many as the slowest storage calls for."""
+    return partial(stream, threads=max(file.tuning.threads or 0 for file in files))
+
+
+def _run_batch(work: Callable[[list[Part], Ledger], Result], parts: list[Part]) -> tuple[Result, Ledger]:
+    ledger = Ledger()
+    return work(parts, ledger), ledger

@@ -1,0 +1,163 @@
+"""TensorFiles that store nothing themselves: arrays in memory, and tensors borrowed from other files."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfless import dtypes
+from tfless.errors import Error, InvalidTypeError
+from tfless.proto.variant import Variant
+from tfless.tensors.file import Part, TensorFile
+from tfless.tensors.frameworks import from_framework
+from tfless.tensors.lazy import LazyTensor
+from tfless.tensors.ledger import Ledger
+from tfless.tensors.pieces import Array, Region, Shape, Spec, make_spec
+from tfless.tensors.windows import take
+
+
+class Borrowed(NamedTuple):
+    """Another file's tensor. `convert` acts element by element, so it can be given any region."""
+
+    file: TensorFile
+    name: str
+    spec: Spec
+    convert: Callable[[Array, Ledger], Array] | None = None
+
+
+class View(TensorFile):
+    """Reads on demand from the files that it borrows from, which must stay open."""
+
+    format = "view"
+
+    def __init__(self, path: str, tensors: Mapping[str, Borrowed]) -> None:
+        super().__init__(path)
+        self.tensors = tensors
+        self._files = {tensor.file for tensor in tensors.values()}
+        for file in self._files:
+            if file.tuning.threads:
+                self.tuning = file.tuning
+
+    def is_splittable(self, name: str) -> bool:
+        return self.tensors[name].file.is_splittable(self.tensors[name].name)
+
+    def origin(self, name: str) -> str:
+        return self.tensors[name].file.origin(self.tensors[name].name)
+
+    def release(self) -> None:
+        for file in self._files:
+            file.release()
+
+    def _names(self) -> Iterable[str]:
+        return self.tensors
+
+    def _find(self, name: str) -> Spec | None:
+        tensor = self.tensors.get(name)
+        return tensor.spec if tensor else None
+
+    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+        by_file: dict[TensorFile, list[tuple[int, Borrowed, Region | None]]] = defaultdict(list)
+        for index, (name, region) in enumerate(parts):
+            if name not in self.tensors:
+                raise self._not_found(name)
+            by_file[self.tensors[name].file].append((index, self.tensors[name], region))
+        results: list[Any] = [None] * len(parts)
+        for file, wanted in by_file.items():
+            arrays = file.read(
+                [(tensor.name, region) for _, tensor, region in wanted], None if threaded else ledger
+            )
+            for (index, tensor, _), array in zip(wanted, arrays, strict=True):
+                results[index] = tensor.convert(array, ledger) if tensor.convert else array
+        return results
+
+
+class ArrayFile(TensorFile):
+    """Arrays in memory. Users get copies; a streaming reader gets views, in any order and byte order."""
+
+    format = "mapping"
+
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        super().__init__("")
+        self._arrays: dict[str, Array] = {}
+        self._specs: dict[str, Spec] = {}
+        known: dict[tuple[np.dtype[Any], Shape], Spec] = {}
+        for name, value in tensors.items():
+            spec = known.get((value.dtype, value.shape)) if type(value) is np.ndarray else None
+            if spec is None:
+                try:
+                    value, spec = as_tensor(value)
+                except Error as error:
+                    raise error.about(tensor=name) from None
+                if not spec.dtype.is_object and not spec.dtype.is_quantized:
+                    known[value.dtype, value.shape] = spec
+            self._arrays[name] = value
+            self._specs[name] = spec
+
+    def _names(self) -> Iterable[str]:
+        return self._specs
+
+    def _find(self, name: str) -> Spec | None:
+        return self._specs.get(name)
+
+    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+        arrays = self._arrays
+        try:
+            views = [arrays[name] if region is None else take(arrays[name], region) for name, region in parts]
+        except KeyError as missing:
+            raise self._not_found(missing.args[0]) from None
+        return [view.astype(view.dtype.newbyteorder("="), order="C") for view in views] if threaded else views
+
+
+def as_tensor_file(tensors: Mapping[str, Any]) -> TensorFile:
+    """Any mapping of names to arrays. Lazy tensors in it stay lazy and keep their stored dtype."""
+    if isinstance(tensors, TensorFile):
+        return tensors
+    if not isinstance(tensors, Mapping):
+        raise InvalidTypeError(
+            f"give the tensors as a dict of names to arrays, not {type(tensors).__name__}."
+        )
+    for kind in set(map(type, tensors)):
+        if not issubclass(kind, str):
+            raise InvalidTypeError(f"a tensor's name is a str, not {kind.__name__}.")
+    if LazyTensor not in set(map(type, tensors.values())):
+        return ArrayFile(tensors)
+    arrays = ArrayFile({name: value for name, value in tensors.items() if type(value) is not LazyTensor})
+    lazy = {name: arrays.lazy(name) if name in arrays else value for name, value in tensors.items()}
+    return View("", {name: Borrowed(at.file, at.name, at.file.spec(at.name)) for name, at in lazy.items()})
+
+
+def as_tensor(value: Any) -> tuple[Array, Spec]:
+    """A user's value as an array of a type that files hold. Text becomes an object array of bytes."""
+    try:
+        array = np.asarray(from_framework(value))
+    except (ValueError, TypeError) as error:
+        raise InvalidTypeError(f"the value is not an array: {error}") from error
+    if np.ma.is_masked(value) if hasattr(value, "mask") else False:
+        raise InvalidTypeError("a masked array would lose its mask. Use `.filled(...)` first.")
+    dtype = dtypes.from_numpy(array.dtype)
+    if dtype.is_quantized:
+        array = array[dtype.name]
+    if not dtype.is_object:
+        return array, make_spec(dtype, array.shape)
+    # From the value again: NumPy's fixed-width text drops trailing NULs.
+    items = np.asarray(value, object).ravel().tolist()
+    kinds = set(map(type, items))
+    if kinds == {Variant}:
+        dtype, size = dtypes.VARIANT, sum(len(item.data) for item in items)
+    else:
+        items = items if kinds <= {bytes} else list(map(_as_bytes, items))
+        size = sum(map(len, items)) + len(items)
+    return np.fromiter(items, object, len(items)).reshape(array.shape), make_spec(dtype, array.shape, size)
+
+
+def _as_bytes(item: object) -> bytes:
+    from tfless.proto.tensor import text_to_bytes
+
+    if not isinstance(item, str | bytes):
+        raise InvalidTypeError(
+            f"a tensor holds numbers of one type, or strings, or Variants; not {type(item).__name__} objects."
+        )
+    return text_to_bytes(item) if isinstance(item, str) else bytes(item)
