@@ -1,0 +1,1 @@
+"""Jobs on any TensorFile. None of them knows a format."""

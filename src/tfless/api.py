@@ -1,0 +1,67 @@
+"""Opening and loading."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tfless.locate import Options, open_location
+from tfless.storage.paths import PathLike, as_location
+from tfless.tensors.file import TensorFile
+
+# What the tools take: a path, or a file that is open already.
+Openable = PathLike | TensorFile
+
+
+def open(
+    path: PathLike, *, verify: bool = True, constants: bool = False, padding: bool = False
+) -> TensorFile:
+    """Open a checkpoint, SavedModel, frozen graph, XLA dump, safetensors or npz file as a lazy mapping.
+
+    Args:
+        path: A file, a folder, or a checkpoint's prefix.
+        verify: Check checksums on every read.
+        constants: Give a model's constants rather than its variables.
+        padding: Give an XLA tensor at its full bounds where the dump has lost its dynamic size.
+
+    >>> with tfless.open("bert/") as weights:  # doctest: +SKIP
+    ...     bias = weights["pooler/dense/bias"]
+    """
+    return open_location(as_location(path), Options(verify, constants, padding))
+
+
+def load(
+    path: Openable,
+    names: Iterable[str] | None = None,
+    *,
+    mmap: bool = False,
+    framework: str = "numpy",
+    **options: Any,
+) -> dict[str, Any]:
+    """Read tensors into a dict, on all cores.
+
+    Args:
+        path: Anything that `open` takes or returns.
+        names: The tensors to read; by default, all.
+        mmap: Give read-only views of the file where its bytes allow. They are still verified, but the
+            process dies if the file is truncated while they are in use.
+        framework: "numpy", "torch" or "jax".
+        options: Those of `open`, such as `verify=False`.
+    """
+    with opened(path, **options) as file:
+        if framework == "numpy":
+            return file.load(names, mmap=mmap)
+        from tfless.tensors.frameworks import load_into
+
+        return load_into(framework, file, names, mmap)
+
+
+@contextmanager
+def opened(source: Openable, **options: Any) -> Iterator[TensorFile]:
+    """Open a path for the block. An open file is passed through and left open."""
+    if isinstance(source, TensorFile):
+        yield source
+    else:
+        with open(source, **options) as file:
+            yield file
