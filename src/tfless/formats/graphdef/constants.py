@@ -47,7 +47,8 @@ class Constants(StoredFile):
             reason = "two constants have this name" if name in self._stored else "the constant has no value"
             raise DataLossError(f"{reason}, so the graph is damaged.", path=self.path, tensor=name)
         tensor = value.tensor
-        self._stored[name] = tensor, file.stored(tensor) or BytesSource(tensor.SerializeToString(), self.path)
+        in_place = file.outline.stored(tensor) if file.outline else None
+        self._stored[name] = tensor, in_place or BytesSource(tensor.SerializeToString(), self.path)
 
     def _names(self) -> Iterable[str]:
         return self._stored

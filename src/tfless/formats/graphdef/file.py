@@ -27,10 +27,6 @@ class GraphFile(NamedTuple):
     meta_graphs: Sequence[Message]
     outline: Outline | None = None
 
-    def stored(self, tensor: Message) -> Source | None:
-        """Where a TensorProto of this file is, if its values were left there."""
-        return self.outline.stored(tensor) if self.outline else None
-
     def main_graph(self) -> Message:
         """The MetaGraph meant for inference: tagged `serve`, else untagged as in a Hub module, else any."""
 

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import os
 import struct
+from contextlib import closing
 from typing import Any
 
 from tfless.errors import ResourceExhaustedError
-from tfless.proto.schema import Message
+from tfless.proto.schema import Message, parse
 from tfless.proto.text import MAX_NESTING
 from tfless.proto.wire import BYTES, Field, Scanner, bytes_header, varint
 from tfless.storage.source import Source, Window
@@ -19,6 +20,12 @@ LARGE_FIELD_BYTES = 1 << 10
 
 _DTYPE, _SHAPE, _CONTENT = 1, 2, 4  # Fields of TensorProto.
 _RANGE = struct.Struct("<QQ")
+_MARK = os.urandom(12)  # Random, so that no file can make its own content pass for a reference.
+
+
+def is_reference(tensor: Message) -> bool:
+    """Whether a TensorProto's values were left in the file."""
+    return bool(tensor.tensor_content.startswith(_MARK))
 
 
 class Outline:
@@ -26,8 +33,6 @@ class Outline:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        # Random, so that no real tensor's content can pass for a reference.
-        self._mark = os.urandom(12)
 
     def read(self, message: Any) -> bytearray:
         """The outline of the whole source, a message with the descriptor `message`."""
@@ -35,10 +40,16 @@ class Outline:
 
     def stored(self, tensor: Message) -> Window | None:
         """The whole of a TensorProto in the file; None if `tensor` is whole already."""
-        content = tensor.tensor_content
-        if not content.startswith(self._mark):
+        if not is_reference(tensor):
             return None
-        return Window(self._source, *_RANGE.unpack_from(content, len(self._mark)))
+        return Window(self._source, *_RANGE.unpack_from(tensor.tensor_content, len(_MARK)))
+
+    def whole(self, tensor: Message) -> Message:
+        """A TensorProto with its values. No handle is kept open afterwards."""
+        if stored := self.stored(tensor):
+            with closing(self._source):
+                return parse("tensor", "TensorProto", stored.read(0, stored.size))
+        return tensor
 
     def _message(self, scanner: Scanner, message: Any, start: int, end: int, depth: int) -> bytearray:
         if depth > MAX_NESTING:
@@ -74,5 +85,5 @@ class Outline:
                 kept[_SHAPE] = bytes_header(_SHAPE, len(shape)) + shape
             if len(kept) == 2:
                 break
-        reference = self._mark + _RANGE.pack(tensor.start, tensor.end - tensor.start)
+        reference = _MARK + _RANGE.pack(tensor.start, tensor.end - tensor.start)
         return b"".join(kept.values()) + bytes_header(_CONTENT, len(reference)) + reference

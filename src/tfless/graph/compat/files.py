@@ -1,0 +1,85 @@
+"""Checking a SavedModel's variables and assets against what its graph expects. No weights are read."""
+
+from __future__ import annotations
+
+from tfless import dtypes
+from tfless.errors import Error
+from tfless.formats.checkpoint.bundle import Bundle
+from tfless.formats.checkpoint.files import at_prefix
+from tfless.formats.checkpoint.find import find_checkpoint, open_checkpoint
+from tfless.graph.compat.expected import Expected, expected_variables, has_variables
+from tfless.graph.compat.problems import FAILS_WHEN_RUN, STOPS_LOADING, Findings, Problem
+from tfless.graph.model import Model
+from tfless.graph.summary import count_ops
+from tfless.storage.location import Location
+from tfless.tensors.stored import StoredFile
+
+FIRST_TO_MATCH_NAMES = "2.5"
+
+
+def check_files(model: Model, folder: Location, found: Findings) -> None:
+    for problem in _asset_problems(model, folder):
+        found.add(problem)
+    if not has_variables(model):
+        return
+    try:
+        files = at_prefix(folder / "variables", "variables")
+        if files is None:
+            files = find_checkpoint(folder / "variables/variables")
+            if files is None or not files.tables[0].is_file():
+                message = "variables/variables.index is missing. Copy the model's whole folder again."
+                found.add(Problem("variable", message))
+                return
+            message = (
+                f"the variables are in variables/{files.name}, where no loader looks. Rewrite them with "
+                "`tfless convert MODEL MODEL/variables/variables`."
+            )
+            found.add(Problem("variable", message))
+        with open_checkpoint(files) as checkpoint:
+            stored = (
+                checkpoint.object_graph() if model.has_objects and isinstance(checkpoint, Bundle) else None
+            )
+            if model.has_objects and stored is None:
+                message = "the checkpoint has no object graph, so it was not saved with this TF2 model."
+                found.add(Problem("variable", message), found.before(FIRST_TO_MATCH_NAMES))
+            for expected in expected_variables(model, stored):
+                if mismatch := _variable_problem(expected, checkpoint):
+                    found.add(mismatch)
+    except Error as error:
+        # Without its tensor: a lost data file is one problem, and not one for each variable.
+        error.tensor = None
+        found.add(Problem("variable", f"the variables cannot be read: {error}"))
+
+
+def _asset_problems(model: Model, folder: Location) -> list[Problem]:
+    # A name that leaves the folder is not followed.
+    missing = [
+        name
+        for name in model.assets
+        if ".." in name.replace("\\", "/").split("/") or not (folder / "assets" / name).is_file()
+    ]
+    # Loading only passes on an asset's path, unless it fills a lookup table from the file.
+    fills_table = bool(missing) and any(op.startswith("InitializeTableFrom") for op in count_ops(model))
+    effect = STOPS_LOADING if fills_table else FAILS_WHEN_RUN
+    return [
+        Problem("asset", f"the asset {name!r} is not in the model's assets folder.", effect)
+        for name in missing
+    ]
+
+
+def _variable_problem(expected: Expected, checkpoint: StoredFile) -> Problem | None:
+    about = f"the variable {expected.name!r}"
+    if expected.key is None or expected.key not in checkpoint:
+        return Problem("variable", f"{about} is not in the model's checkpoint.")
+    spec, pieces = checkpoint.layout(expected.key)
+    for piece in pieces:
+        piece.source.require(piece.offset + piece.size)
+    dtype = dtypes.BY_ENUM.get(expected.dtype)
+    if dtype and spec.dtype is not dtype.base_dtype:
+        return Problem(
+            "variable", f"{about} is {dtype.name} in the graph but {spec.dtype.name} in the checkpoint."
+        )
+    if not expected.shape.is_compatible_with(spec.shape):
+        message = f"{about} has shape {expected.shape} in the graph but {spec.shape} in the checkpoint."
+        return Problem("variable", message, STOPS_LOADING if expected.is_shape_checked else FAILS_WHEN_RUN)
+    return None

@@ -1,0 +1,132 @@
+"""Grouping nodes that no release can tell apart.
+
+A graph repeats a few hundred uses of ops, and releases share most definitions, so each rule runs once for
+each distinct pair rather than for each node and release.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tfless import ops
+from tfless.graph.compat.problems import Site
+from tfless.graph.compat.scrutiny import Scrutiny
+from tfless.graph.model import Model
+from tfless.graph.nodes import attr_values
+from tfless.graph.ports import Ports, resolve_ports
+from tfless.proto.schema import Message
+
+
+class Version(NamedTuple):
+    """One definition of an op. `op_def` is None for the releases that lack the op."""
+
+    op_def: Message | None
+    releases: tuple[str, ...]
+
+
+class Interface:
+    """A node's inputs and outputs in each release where they can be worked out. Equal ones are one object."""
+
+    def __init__(self, variants: list[tuple[tuple[str, ...], Ports | None, Ports | None]]) -> None:
+        self.inputs = {
+            name: ports for releases, ports, _ in variants if ports is not None for name in releases
+        }
+        self.outputs = {
+            name: ports for releases, _, ports in variants if ports is not None for name in releases
+        }
+
+
+class Body(NamedTuple):
+    """The top level, or one function."""
+
+    function: str | None
+    scrutiny: Scrutiny
+    is_generic: bool  # Whether it has attributes of its own, which placeholders stand for.
+
+
+class Use:
+    """`node` and `body` are those of the first of its `sites`."""
+
+    __slots__ = ("body", "function_attrs", "interface", "node", "sites", "versions")
+
+    def __init__(self, node: Message, body: Body, versions: list[Version], interface: Interface) -> None:
+        self.node = node
+        self.body = body
+        self.versions = versions
+        self.interface = interface
+        self.function_attrs = [
+            name
+            for name, value in node.attr.items()
+            if name[:1] != "_" and (value.HasField("func") or value.list.func)
+        ]
+        self.sites: list[Site] = []
+
+
+class Uses:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._ops: dict[str, tuple[list[Version], set[str]]] = {}
+        self._interfaces: dict[Hashable, Interface] = {}
+        self.by_key: dict[Hashable, Use] = {}
+
+    def add(self, node: Message, body: Body) -> Use:
+        op, stored = node.op, node.attr
+        versions, unconstrained = self._ops.get(op) or self._look_up(op)
+        attrs = [
+            (
+                name,
+                stored[name].WhichOneof("value")
+                if name in unconstrained
+                else stored[name].SerializeToString(),
+            )
+            for name in stored
+            if name[:1] != "_"
+        ]
+        key = op, frozenset(attrs), body.function is None, body.scrutiny, body.is_generic
+        use = self.by_key.get(key)
+        if use is None:
+            use = self.by_key[key] = Use(node, body, versions, self._interface(node, versions))
+        use.sites.append((node.name, body.function))
+        return use
+
+    def _look_up(self, op: str) -> tuple[list[Version], set[str]]:
+        function = self._model.functions.get(op)
+        own = function and function.signature
+        by_identity: dict[int, Version] = {}
+        for release in ops.releases():
+            op_def = own or ops.registry(release).get(op)
+            earlier = by_identity.get(id(op_def))
+            by_identity[id(op_def)] = Version(op_def, (*(earlier.releases if earlier else ()), release))
+        versions = list(by_identity.values())
+        free = [_unconstrained(version.op_def) for version in versions if version.op_def]
+        self._ops[op] = versions, set.intersection(*free) if free else set()
+        return self._ops[op]
+
+    def _interface(self, node: Message, versions: list[Version]) -> Interface:
+        variants = []
+        for op_def, releases in versions:
+            if op_def is None and self._model.is_custom(node.op):
+                op_def = self._model.writer_ops.get(node.op)
+            if op_def is not None:
+                values = attr_values(node, op_def)
+                inputs, outputs = (
+                    resolve_ports(op_def.input_arg, values),
+                    resolve_ports(op_def.output_arg, values),
+                )
+                variants.append((releases, inputs, outputs))
+        key = tuple(variants)
+        if key not in self._interfaces:
+            self._interfaces[key] = Interface(variants)
+        return self._interfaces[key]
+
+
+def _unconstrained(op_def: Message) -> set[str]:
+    """The attributes for which any value of the right type will do."""
+    lengths = {arg.number_attr for arg in (*op_def.input_arg, *op_def.output_arg)}
+    return {
+        attr.name
+        for attr in op_def.attr
+        if attr.type in ("tensor", "shape", "func", "float", "bool", "int", "string")
+        and not (attr.has_minimum or attr.HasField("allowed_values") or attr.name in lengths)
+    }

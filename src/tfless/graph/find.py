@@ -1,0 +1,71 @@
+"""From what the user typed to the file that holds the graph."""
+
+from __future__ import annotations
+
+import re
+from contextlib import closing
+
+from tfless.errors import AmbiguousPathError, EmptyFolderError, MissingFileError, UnimplementedError
+from tfless.formats.graphdef import recognise
+from tfless.storage.location import Location
+
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
+_MAX_LISTED = 10
+
+
+def find_graph(place: Location) -> Location:
+    if place.is_dir():
+        return _in_folder(place)
+    # A checkpoint's prefix or one of its files stands for the MetaGraph that was saved with it.
+    prefix = _CHECKPOINT_SUFFIX.sub("", place.name)
+    if place.is_file() and prefix == place.name:
+        return place
+    if (meta := place.parent / f"{prefix}.meta").is_file():
+        return meta
+    if place.parent.name == "variables" and (owner := _saved_model_in(place.parent.parent)):
+        return owner
+    if (place.parent / f"{prefix}.index").is_file():
+        raise MissingFileError(
+            f"this checkpoint holds only weights: there is no {prefix}.meta with its graph. "
+            "Use `tfless ls` to list its tensors.",
+            path=str(place),
+        )
+    return place
+
+
+def _saved_model_in(folder: Location) -> Location | None:
+    return next((folder / name for name in _SAVED_MODEL_FILES if (folder / name).is_file()), None)
+
+
+def _in_folder(folder: Location) -> Location:
+    if found := _saved_model_in(folder):
+        return found
+    names = [name for name in folder.children() if not name.startswith(".")]
+    if "saved_model.cpb" in names:
+        raise UnimplementedError(
+            "saved_model.cpb, the chunked form of a graph over 2 GB, is not supported.", path=str(folder)
+        )
+    if folder.name == "variables" and (found := _saved_model_in(folder.parent)):
+        return found
+    graphs = {name: found for name in names if (found := _graph_at(folder / name))}
+    if len(graphs) > 1 and all(name.isdecimal() for name in graphs):
+        return graphs[max(graphs, key=int)]  # Versions, as TensorFlow Serving lays them out.
+    if len(graphs) > 1:
+        listed = ", ".join(list(graphs)[:_MAX_LISTED]) + ", ..." * (len(graphs) > _MAX_LISTED)
+        raise AmbiguousPathError(f"the folder holds several graphs; name one of {listed}", path=str(folder))
+    if not graphs:
+        raise EmptyFolderError(
+            "the folder holds no saved_model.pb, .meta file or other graph. If it holds a checkpoint, "
+            "`tfless ls` lists its tensors.",
+            path=str(folder),
+        )
+    return graphs.popitem()[1]
+
+
+def _graph_at(place: Location) -> Location | None:
+    if not place.is_file():
+        return _saved_model_in(place)
+    with closing(place.open()) as source:
+        # A .meta that is not recognised is damaged, and loading it says how.
+        return place if place.name.endswith(".meta") or recognise(source) else None

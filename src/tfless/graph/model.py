@@ -1,0 +1,157 @@
+"""Model: one graph, with what was saved around it. Loading one runs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from functools import cached_property
+from typing import Any, get_args
+
+from tfless import ops
+from tfless.errors import DataLossError, InvalidArgumentError
+from tfless.formats.graphdef.file import GraphFile, bodies, from_message, read_graph_file
+from tfless.formats.graphdef.sniff import Kind
+from tfless.graph.find import find_graph
+from tfless.graph.nodes import Node
+from tfless.graph.signatures import Signature, read_signature
+from tfless.proto.schema import Message, adopt, is_message, parse
+from tfless.storage.location import Location
+from tfless.storage.paths import as_location
+
+# A larger file keeps its large constants on disk until they are asked for.
+IN_MEMORY_BYTES = 16 << 20
+
+# Where a SavedModel names its set-up op. It is no signature that can be called.
+INIT_OP_SIGNATURE = "__saved_model_init_op"
+
+
+class Model:
+    """A GraphDef, a MetaGraph, or one tag set of a SavedModel or Hub module.
+
+    `producer` is the GraphDef version of the writer; `tensorflow_version` is its release, if recorded.
+    `folder` is a SavedModel's, and `meta_graph` the message underneath.
+    """
+
+    def __init__(self, file: GraphFile, meta_graph: Message, place: Location | None) -> None:
+        self.file = file
+        self.meta_graph = meta_graph
+        self.path = str(place) if place else None
+        self.folder = place.parent if place and file.kind == "SavedModel" else None
+        info, versions = meta_graph.meta_info_def, meta_graph.graph_def.versions
+        self.tags = tuple(sorted(info.tags))
+        self.tensorflow_version: str | None = info.tensorflow_version or None
+        self.tensorflow_git_version: str | None = info.tensorflow_git_version or None
+        self.producer: int = versions.producer
+        self.min_consumer: int = versions.min_consumer
+        self.has_objects: bool = file.kind == "SavedModel" and meta_graph.HasField("object_graph_def")
+        self._op_defs: dict[str, Message | None] = {}
+
+    def __repr__(self) -> str:
+        return f"<Model {self.path!r}: {self.kind}{f', tags {list(self.tags)}' * bool(self.tags)}>"
+
+    @cached_property
+    def kind(self) -> str:
+        """One of "GraphDef", "MetaGraph", "TF1 SavedModel", "TF2 SavedModel" and "TF1 Hub module"."""
+        if self.file.kind != "SavedModel":
+            return self.file.kind.replace("MetaGraphDef", "MetaGraph")
+        if self.has_objects:
+            return "TF2 SavedModel"
+        is_module = self.folder and (self.folder / "tfhub_module.pb").is_file()
+        return "TF1 Hub module" if is_module else "TF1 SavedModel"
+
+    @property
+    def tag_sets(self) -> list[tuple[str, ...]]:
+        """The tags of every graph in the file, this one's among them."""
+        return [tuple(sorted(meta.meta_info_def.tags)) for meta in self.file.meta_graphs]
+
+    @cached_property
+    def signatures(self) -> dict[str, Signature]:
+        stored = self.meta_graph.signature_def
+        return {name: read_signature(stored[name]) for name in sorted(stored)}
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """The top-level nodes and then those of each function, in the file's order."""
+        return [
+            Node(self, proto, name)
+            for function, protos in bodies(self.meta_graph.graph_def)
+            for name in [function.signature.name if function else None]
+            for proto in protos
+        ]
+
+    @cached_property
+    def functions(self) -> Mapping[str, Message]:
+        """The library's FunctionDefs by name."""
+        return {function.signature.name: function for function in self.meta_graph.graph_def.library.function}
+
+    @cached_property
+    def assets(self) -> list[str]:
+        """The files that the graph expects in the model's `assets` folder."""
+        stored = list(self.meta_graph.asset_file_def)
+        if not stored and (collection := self.meta_graph.collection_def.get("saved_model_assets")):
+            stored = [self.parse("AssetFileDef", item.value) for item in collection.any_list.value]
+        return sorted({asset.filename for asset in stored})
+
+    @cached_property
+    def writer_ops(self) -> Mapping[str, Message]:
+        """The OpDefs that the writer saved with the graph: its `stripped_op_list`."""
+        return {op.name: op for op in self.meta_graph.meta_info_def.stripped_op_list.op}
+
+    def op_def(self, op: str) -> Message | None:
+        """What `op` means here: a function of the model, else the newest release's op, else the writer's."""
+        if op not in self._op_defs:
+            self._op_defs[op] = self._look_up(op)
+        return self._op_defs[op]
+
+    def is_custom(self, op: str) -> bool:
+        """Whether `op` is neither in any known release nor one of the model's functions."""
+        return op not in self.functions and not ops.releases_with(op)
+
+    def parse(self, name: str, data: bytes) -> Message:
+        """Decode an item of one of the graph's collections."""
+        try:
+            return parse("graph", name, data)
+        except DataLossError as error:
+            raise error.about(path=self.path) from None
+
+    def _look_up(self, op: str) -> Message | None:
+        if op in self.functions:
+            return self.functions[op].signature
+        if found := ops.registry().get(op) or self.writer_ops.get(op):
+            return found
+        older = ops.releases_with(op)
+        return ops.registry(older[-1])[op] if older else None
+
+
+def load_all(path: Any) -> list[Model]:
+    """A Model for each tag set at `path`, or in a GraphDef, MetaGraphDef or SavedModel message."""
+    file, place = _read(path)
+    return [Model(file, meta, place) for meta in file.meta_graphs]
+
+
+def load(path: Any, tags: str | Iterable[str] | None = None) -> Model:
+    """The graph at `path`. Of several, the one with `tags`; by default, the one meant for serving."""
+    file, place = _read(path)
+    main = Model(file, file.main_graph(), place)
+    if tags is None:
+        return main
+    wanted = tuple(sorted(set(tags.replace(",", " ").split() if isinstance(tags, str) else tags)))
+    if wanted not in main.tag_sets:
+        known = " and ".join(repr(",".join(tag_set)) for tag_set in main.tag_sets)
+        raise InvalidArgumentError(
+            f"no graph has the tags {','.join(wanted)!r}; the file has {known}", path=main.path
+        )
+    return Model(file, file.meta_graphs[main.tag_sets.index(wanted)], place)
+
+
+def as_model(model: Any) -> Model:
+    return model if isinstance(model, Model) else load(model)
+
+
+def _read(path: Any) -> tuple[GraphFile, Location | None]:
+    for kind in get_args(Kind):
+        if is_message(path, kind):
+            return from_message(kind, adopt("graph", kind, path)), None
+    place = find_graph(as_location(path))
+    with closing(place.open()) as source:
+        return read_graph_file(source, in_place=source.size > IN_MEMORY_BYTES), place

@@ -1,0 +1,112 @@
+"""Node: one use of an op, with its attributes as Python values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tfless.errors import Error
+from tfless.ops import AttrValue, attr_to_python
+from tfless.proto.schema import Message
+
+if TYPE_CHECKING:
+    from tfless.graph.model import Model
+
+
+class Node:
+    """`function` names the function whose body the node is in; it is None at the top level."""
+
+    __slots__ = ("function", "model", "proto")
+
+    def __init__(self, model: Model, proto: Message, function: str | None) -> None:
+        self.model = model
+        self.proto = proto
+        self.function = function
+
+    @property
+    def name(self) -> str:
+        return str(self.proto.name)
+
+    @property
+    def op(self) -> str:
+        return str(self.proto.op)
+
+    @property
+    def inputs(self) -> list[str]:
+        """As stored: "node", "node:1" or, in a function, "node:output:1". A control input is "^node"."""
+        return list(self.proto.input)
+
+    @property
+    def device(self) -> str:
+        return str(self.proto.device)
+
+    @property
+    def attrs(self) -> Attrs:
+        return Attrs(self)
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name!r}: {self.op}{f' in {self.function!r}' * bool(self.function)}>"
+
+
+class Attrs(Mapping[str, Any]):
+    """A node's attributes, with its op's defaults filled in. Each is converted when it is looked up."""
+
+    __slots__ = ("_node", "stored")
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.stored = attr_values(node.proto, node.model.op_def(node.op))
+
+    def __getitem__(self, name: str) -> Any:
+        value = self.stored[name]
+        if value.WhichOneof("value") is None:  # How graphs from before 2016 store an empty list.
+            return []
+        try:
+            return attr_to_python(self._whole(value))
+        except Error as error:
+            raise error.about(path=self._node.model.path, tensor=self._node.name) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self.stored))
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def __repr__(self) -> str:
+        from tfless.graph.calls import format_value
+
+        return "{" + ", ".join(f"{name!r}: {format_value(self.stored[name])}" for name in self) + "}"
+
+    def _whole(self, value: Message) -> Message:
+        """`value`, with any tensor that was left in the file read back."""
+        outline = self._node.model.file.outline
+        if outline is None:
+            return value
+        whole = AttrValue()
+        whole.CopyFrom(value)
+        for tensor in _tensors(whole):
+            tensor.CopyFrom(outline.whole(tensor))
+        return whole
+
+
+def attr_values(node: Message, op_def: Message | None) -> dict[str, Message]:
+    """A NodeDef's AttrValues and its op's defaults. As in TensorFlow, an empty value takes the default."""
+    values = dict(node.attr)
+    for attr in op_def.attr if op_def else ():
+        if attr.HasField("default_value"):
+            given = values.get(attr.name)
+            if given is None or given.WhichOneof("value") is None:
+                values[attr.name] = attr.default_value
+    return values
+
+
+def _tensors(value: Message) -> Iterator[Message]:
+    if value.HasField("tensor"):
+        yield value.tensor
+    yield from value.list.tensor
+    for function in [value.func] if value.HasField("func") else value.list.func:
+        for inner in function.attr.values():
+            yield from _tensors(inner)

@@ -1,0 +1,57 @@
+"""How many tensors each argument of an op stands for at one node, and of which dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from tfless import dtypes
+from tfless.proto.schema import Message
+
+
+class Port(NamedTuple):
+    """`types` has a DataType for each tensor, or one for all: a file can claim any `size`."""
+
+    name: str
+    size: int
+    types: tuple[int, ...]
+    is_list: bool
+
+    def type_at(self, index: int) -> int:
+        return self.types[index if len(self.types) > 1 else 0]
+
+
+Ports = tuple[Port, ...]
+
+
+def resolve_ports(args: Iterable[Message], values: Mapping[str, Message]) -> Ports | None:
+    """The Ports of an OpDef's inputs or outputs; None if an attribute that they depend on has no value."""
+    ports = []
+    for arg in args:
+        needed = {"list": arg.type_list_attr, "type": arg.type_attr, "i": arg.number_attr}
+        for field, name in needed.items():
+            if name and (name not in values or (values[name].WhichOneof("value") or "list") != field):
+                return None
+        if arg.type_list_attr:
+            types = tuple(values[arg.type_list_attr].list.type)
+        else:
+            types = (values[arg.type_attr].type if arg.type_attr else arg.type,)
+        if arg.is_ref:
+            types = tuple(number + dtypes.REF_OFFSET for number in types)
+        size = max(values[arg.number_attr].i, 0) if arg.number_attr else len(types)
+        ports.append(Port(arg.name, size, types, bool(arg.number_attr or arg.type_list_attr)))
+    return tuple(ports)
+
+
+def type_at(ports: Ports, index: int, name: str | None = None) -> int | None:
+    """The DataType of a tensor, counted through all ports or within the one called `name`; None if absent."""
+    for port in ports:
+        if name in (None, port.name):
+            if index < port.size:
+                return port.type_at(index)
+            index -= port.size
+    return None
+
+
+def type_name(number: int) -> str:
+    return dtypes.BY_ENUM[number].name if number in dtypes.BY_ENUM else f"DataType({number})"
