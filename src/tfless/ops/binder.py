@@ -1,7 +1,7 @@
 """Matching a call's arguments to an op, and inferring the attributes that its inputs decide.
 
-Among the inputs that share a dtype, the first reference decides it, or else the first array, or else the
-first Python value. So `AddV2(1, x)` works as `AddV2(x, 1)` does.
+Among the inputs that share a dtype, the first reference or array decides it, or else the first Python
+value. So `AddV2(1, x)` works as `AddV2(x, 1)` does.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 from tfless.dtypes import DType
 from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, did_you_mean
-from tfless.ops.attrs import Placeholder, attr_from_python, attr_to_python
+from tfless.ops.attrs import attr_from_python, attr_to_python
 from tfless.ops.call import BoundCall
 from tfless.ops.constraints import check_attr
 from tfless.ops.layout import Input, Layout, LengthGroup, TypeGroup, TypeListGroup
@@ -69,7 +69,7 @@ class _AttrEncoder:
         except InvalidTypeError as error:
             raise InvalidTypeError(f"must be of type {self.type}: {error.reason}") from error
         if self._shapes_arguments and proto.HasField("placeholder"):
-            raise InvalidTypeError(f"decides the op's tensors, so cannot be a {Placeholder.__name__}")
+            raise InvalidTypeError("decides the op's tensors, so cannot be a Placeholder")
         if problem := check_attr(proto, self._attr_def):
             # The classes that TensorFlow raises.
             is_value = problem.rule == "minimum" or (problem.rule == "allowed" and "string" in self.type)
@@ -212,16 +212,15 @@ class _Tensors:
         self.dtypes: list[Any] = [None] * len(given)
 
     def convert(self, places: Sequence[int], dtype: DType, decider: int | None = None) -> None:
-        """Give these tensors a dtype: that of the tensor at `decider`, or one that the op dictates."""
+        """Give these tensors the dtype of the one at `decider`, or else a dtype that the op dictates.
+
+        An array is cast only to the latter: two tensors that should agree and do not are a mistake.
+        """
         operands = self._operands
         for at in places:
             operand = operands[at]
             try:
-                if (
-                    operand[1] is not dtype
-                    and decider is not None
-                    and operands[decider][0] == operand[0] == ARRAY
-                ):
+                if operand[1] is not dtype and operand[0] == ARRAY and decider is not None:
                     raise InvalidTypeError(f"must be {dtype.name}, not {describe(operand)}")
                 self.values[at] = convert(operand, dtype)
             except Error as error:
@@ -271,12 +270,12 @@ class _Tensors:
     def _choose(self, places: Sequence[int], attr: str, default: DType | None) -> tuple[int, DType]:
         """The tensor that decides a shared dtype, and that dtype."""
         operands = self._operands
-        decider = places[0]
         for at in places:
-            if operands[at][0] < operands[decider][0]:
-                decider = at
-        firmness, dtype, _ = operands[decider]
-        if firmness != PYTHON or default is None or default is dtype:
+            if operands[at][0] != PYTHON:
+                return at, operands[at][1]
+        decider = places[0]
+        dtype = operands[decider][1]
+        if default is None or default is dtype:
             return decider, dtype
         # TensorFlow tries the default first, except for a single tensor whose own dtype is listed as allowed.
         if dtype.name in self._binder.allowed[attr] and not self._input_at(decider).is_list:

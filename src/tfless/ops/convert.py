@@ -110,6 +110,15 @@ def to_dtype(value: Any) -> DType:
     return dtype
 
 
+def _to_dtype_leniently(value: Any) -> DType:
+    try:
+        return to_dtype(value)
+    except InvalidTypeError:
+        if not hasattr(value, "__array__") or not hasattr(value, "dtype"):
+            raise
+    return to_dtype(value.dtype)  # an array stands for its dtype
+
+
 def to_shape(value: Any) -> TensorShape:
     return value if type(value) is TensorShape else TensorShape(value)
 
@@ -151,7 +160,7 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "int": _to_int,
     "string": to_string,
     "bool": _to_bool,
-    "type": to_dtype,
+    "type": _to_dtype_leniently,
     "shape": to_shape,
     "tensor": _to_tensor,
 }
