@@ -4,12 +4,8 @@ import pytest
 from tfless.errors import DataLossError
 from tfless.proto.varints import count_varints, encode_varints, iter_varints, read_varints
 from tfless.proto.wire import varint
-from tfless.storage.source import BytesSource
-
-
-@pytest.fixture(autouse=True)
-def short_stretches(monkeypatch):
-    monkeypatch.setattr("tfless.proto.varints._STRETCH_BYTES", 5000)
+from tfless.storage.source import BytesSource, Window
+from tfless.tensors.threads import gather
 
 
 def numbers_of_every_length(dtype, count):
@@ -38,6 +34,13 @@ def test_numbers_of_one_length_and_of_that_length_on_average(size, dtype):
     for numbers in ([middle, middle + 1, middle], [middle >> 7, middle << 7 & (1 << 64) - 1, middle]):
         decoded = read_varints(BytesSource(b"".join(map(varint, numbers))), 3, np.dtype(dtype))
         assert decoded.tolist() == [number & np.iinfo(dtype).max for number in numbers]
+
+
+def test_a_long_run_from_a_file_on_threads():
+    values = numbers_of_every_length("i8", 2_500_000)
+    data = encode_varints(values)
+    source = Window(BytesSource(b"?" + data), 1, len(data))
+    np.testing.assert_array_equal(read_varints(source, len(values), values.dtype, gather), values)
 
 
 def test_known_bytes():

@@ -57,6 +57,15 @@ def test_any_strides_and_byte_order(element_type):
         assert_same(through_bytes(view.byteswap().view(view.dtype.newbyteorder())), view)
 
 
+@pytest.mark.parametrize("layout", [(2, 1, 0), (0, 1, 2), (1, 0, 2)])
+def test_arrays_large_enough_for_threads(layout):
+    for dtype in ("f4", "i8"):
+        shape = Shape.array(dtype, (101, 70, 90), layout)
+        array = random_value(np.random.default_rng(3), shape)
+        for view in (array, array[::-1], np.broadcast_to(array[0, 0], array.shape)):
+            assert_same(through_bytes(view, shape), view)
+
+
 @every_type
 def test_nothing_is_shared_with_the_caller(element_type):
     array = np.ones((2, 3), element_type.dtype.numpy)

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from tfless.errors import DataLossError
 from tfless.proto.wire import MAX_VARINT_BYTES
-from tfless.storage.source import Source
+from tfless.storage.source import BytesSource, Source
 
 # Bytes decoded at a time. With fewer, threads spend their time handing over the GIL.
 _STRETCH_BYTES = 512 << 10
+# A short run goes in smaller steps on one thread, or faulting in the temporary arrays would dominate.
+_SHORT_RUN_BYTES, _SHORT_STRETCH_BYTES = 1 << 20, 64 << 10
 _STRETCHES_IN_HAND = 32
 # Numbers encoded at a time: few enough for the temporary arrays to stay in the processor's cache.
 _ENCODE_STEP = 16 << 10
@@ -60,6 +62,7 @@ def read_varints(
         data, numbers, _, end = stretch
         result[end - numbers : end] = _decode(data, numbers, width)
 
+    mapper = mapper if source.size > _SHORT_RUN_BYTES else map
     stretches, position = _stretches(source, count), 0
     while in_hand := list(islice(stretches, _STRETCHES_IN_HAND)):
         list(mapper(fill, in_hand))
@@ -83,18 +86,23 @@ def encode_varints(values: NDArray[Any]) -> bytes:
 
 def _stretches(source: Source, count: int) -> Iterator[_Stretch]:
     position = done = 0
-    step = max(_STRETCH_BYTES, source.tuning.gap)
+    step = max(_STRETCH_BYTES if source.size > _SHORT_RUN_BYTES else _SHORT_STRETCH_BYTES, source.tuning.gap)
+    memory = source.map() if isinstance(source, BytesSource) else None
     while wanted := count - done:
-        read = source.read(position, min(step, source.size - position, wanted * MAX_VARINT_BYTES))
+        size = min(step, source.size - position, wanted * MAX_VARINT_BYTES)
+        read = source.read(position, size) if memory is None else memory[position : position + size]
         data = np.frombuffer(read, np.uint8)
-        if read[:wanted].isascii():
-            numbers = size = min(wanted, len(read))
-        elif (numbers := count_varints(read)) > wanted:
-            numbers, size = wanted, int(np.flatnonzero(data < 0x80)[wanted - 1]) + 1
+        if data[:wanted].max(initial=0) < 0x80:
+            numbers = size = min(wanted, size)
+        elif (numbers := count_varints(read)) < wanted or (numbers == wanted and read[-1] < 0x80):
+            # The next stretch starts with the number that this one would cut.
+            tail = bytes(read[-MAX_VARINT_BYTES:])
+            unfinished = len(tail) - len(tail.rstrip(_NOT_LAST_BYTES))
+            _check_size(unfinished + 1)
+            size -= unfinished
         else:
-            size = len(read.rstrip(_NOT_LAST_BYTES))
+            numbers, size = wanted, int(np.flatnonzero(data < 0x80)[wanted - 1]) + 1
         if not numbers:
-            _check_size(len(read) + 1)
             raise DataLossError("fewer values are stored than the shape calls for")
         position += size
         done += numbers
@@ -112,17 +120,17 @@ def _decode(data: NDArray[np.uint8], count: int, width: int) -> NDArray[Any]:
     Each number's first bytes are loaded as one word, and its digits are then moved together within the word.
     """
     if count == len(data):
-        return data
+        return data  # Read-only.
     padded = np.concatenate((data, np.zeros(MAX_VARINT_BYTES, np.uint8)))
     stride, rest = divmod(len(data), count)
     if not rest and data[stride - 1 :: stride].max() < 0x80:
         starts, sizes = None, np.array([stride])
     else:
         ends = np.flatnonzero(data < 0x80)
-        starts = np.zeros(count, np.intp)
-        np.add(ends[:-1], 1, out=starts[1:])
-        sizes = np.subtract(ends, starts, out=ends)
-        sizes += 1
+        edges = np.empty(count + 1, np.intp)
+        edges[0] = 0
+        np.add(ends, 1, out=edges[1:])
+        starts, sizes = edges[:-1], np.subtract(edges[1:], edges[:-1], out=ends)
     longest = int(sizes.max())
     _check_size(longest)
 

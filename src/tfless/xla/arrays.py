@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from tfless.errors import DataLossError, ResourceExhaustedError
 from tfless.proto.varints import encode_varints, read_varints
-from tfless.storage.source import Window
 from tfless.tensors.threads import gather
 from tfless.xla.shape import Shape
 from tfless.xla.stored import Encoding, StoredArray, bounds_of, data_field
+
+_SLAB_BYTES = 2 << 20
+_LEAST_SLAB_ROWS = 16  # With fewer, a transposition would write part of each cache line at a time.
 
 
 def decode(stored: StoredArray) -> NDArray[Any]:
@@ -26,8 +28,8 @@ def decode(stored: StoredArray) -> NDArray[Any]:
         raise ResourceExhaustedError(f"NumPy cannot hold {stored.shape}: {error}") from None
     array = array.transpose([order.index(axis) for axis in range(len(order))])
     if stored.sizes not in (None, stored.bounds):
-        return array[tuple(map(slice, stored.sizes))].copy()
-    return array if flat.flags.owndata and array.flags.c_contiguous else array.copy()
+        return _c_order_copy(array[tuple(map(slice, stored.sizes))])
+    return array if flat.flags.owndata and array.flags.c_contiguous else _c_order_copy(array)
 
 
 def encode(array: NDArray[Any], shape: Shape) -> bytes | memoryview:
@@ -39,7 +41,8 @@ def encode(array: NDArray[Any], shape: Shape) -> bytes | memoryview:
         array = padded
     if not array.dtype.isnative:
         array = array.astype(element_type.dtype.numpy)
-    flat = array.transpose(shape.minor_to_major[::-1]).ravel()
+    array = array.transpose(shape.minor_to_major[::-1])
+    flat = (array if array.flags.c_contiguous else _c_order_copy(array)).ravel()
     if element_type.dtype.is_bool:
         flat = flat.view(np.uint8) != 0
     elif data_field(element_type).encoding is Encoding.VARINTS:
@@ -54,9 +57,8 @@ def _elements(stored: StoredArray) -> NDArray[Any]:
     element_type = stored.shape.element_type
     dtype, bits = element_type.dtype.numpy, element_type.bits
     if stored.encoding is Encoding.VARINTS:
-        varints = Window(stored.source, stored.start, stored.end - stored.start)
         try:
-            return read_varints(varints, stored.elements, dtype, gather)
+            return read_varints(stored.window(), stored.elements, dtype, gather)
         except DataLossError:
             stored.check_count()  # Its message has both numbers.
             raise
@@ -70,6 +72,18 @@ def _elements(stored: StoredArray) -> NDArray[Any]:
         target = flat.view(np.uint8)[place::per_byte]
         np.bitwise_and(data[: len(target)] >> place * bits if place else data, _mask(bits), out=target)
     return flat
+
+
+def _c_order_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """Like `array.copy()`, but a slab at a time on all cores, so that a transposition stays in the cache."""
+    if array.nbytes <= _SLAB_BYTES:
+        return array.copy()
+    axis = max(range(array.ndim), key=lambda at: (array.shape[at] > 1, abs(array.strides[at])))
+    step = max(_SLAB_BYTES * array.shape[axis] // array.nbytes, _LEAST_SLAB_ROWS)
+    result = np.empty(array.shape, array.dtype)
+    slabs = [(*(slice(None),) * axis, slice(at, at + step)) for at in range(0, array.shape[axis], step)]
+    gather(lambda slab: np.copyto(result[slab], array[slab]), slabs)
+    return result
 
 
 def _mask(bits: int) -> np.uint8:

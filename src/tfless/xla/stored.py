@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tfless.errors import DataLossError, Error, InvalidArgumentError, InvalidTypeError, UnimplementedError
 from tfless.proto.schema import message_class, parse
 from tfless.proto.wire import BYTES, FIXED32, FIXED64, MAX_VARINT_BYTES, VARINT, Field, Scanner, bytes_header
-from tfless.storage.source import BytesSource, Source
+from tfless.storage.source import BytesSource, Source, Window
 from tfless.xla.shape import Shape
 from tfless.xla.types import PrimitiveType
 
@@ -58,11 +58,16 @@ class StoredArray(NamedTuple):
         """The axes from the slowest to the fastest."""
         return self.shape.minor_to_major[::-1]
 
+    def window(self) -> Source:
+        """The stored bytes alone."""
+        if isinstance(self.source, BytesSource):
+            return BytesSource(self.source.map()[self.start : self.end], self.source.name)
+        return Window(self.source, self.start, self.end - self.start)
+
     def payload(self) -> bytes | memoryview:
         """The stored bytes: a view if they are in memory already."""
-        if isinstance(self.source, BytesSource):
-            return self.source.map()[self.start : self.end]
-        return self.source.read(self.start, self.end - self.start)
+        window = self.window()
+        return window.map() if isinstance(window, BytesSource) else window.read(0, window.size)
 
     def check_count(self) -> None:
         """Raise unless exactly the shape's number of elements is stored. Varints have to be read for this."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tfless.errors import DataLossError
 from tfless.proto.schema import Message, message_class, parse
-from tfless.proto.wire import BYTES, Field, Scanner
+from tfless.proto.wire import BYTES, Field, Scanner, bytes_header
 
 # Fields of HloModuleProto, HloComputationProto and HloInstructionProto.
 _COMPUTATIONS, _INSTRUCTIONS, _LITERAL = 3, 2, 8
@@ -45,21 +45,30 @@ class Computation:
                     yield Constant(self.head.name, instruction, literals[-1])
 
     def instruction(self, identifier: int) -> Message | None:
-        return self._instructions.get(_local(identifier))
+        position = self._positions.get(_local(identifier))
+        return None if position is None else self._instructions[position]
 
     @cached_property
     def parameters(self) -> dict[int, Message]:
-        return {one.parameter_number: one for one in self._instructions.values() if one.opcode == "parameter"}
+        return {one.parameter_number: one for one in self._instructions if one.opcode == "parameter"}
 
     @cached_property
-    def _instructions(self) -> dict[int, Message]:
-        parsed = (self._parse(field.start, field.end) for field in self._fields)
-        return {_local(instruction.id): instruction for instruction in parsed}
+    def _positions(self) -> dict[int, int]:
+        return {_local(instruction.id): at for at, instruction in enumerate(self._instructions)}
 
-    def _parse(self, start: int, end: int) -> Message:
-        if end - start > _SMALL_INSTRUCTION:
-            return _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)[0]
-        return parse("xla", "HloInstructionProto", self._scanner.read(start, end))
+    @cached_property
+    def _instructions(self) -> Message:
+        """All of them, parsed in one call, without the large literals."""
+        data = bytearray()
+        for _, _, start, end, _ in self._fields:
+            if end - start > _SMALL_INSTRUCTION:
+                one = _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)[
+                    0
+                ].SerializeToString()
+            else:
+                one = self._scanner.read(start, end)
+            data += bytes_header(_INSTRUCTIONS, len(one)) + one
+        return parse("xla", "HloComputationProto", memoryview(data)).instructions
 
 
 class Module:
