@@ -324,6 +324,8 @@ def test_the_commands_work_on_dumps(cli, tmp_path):
     "path", sorted(SAMPLES.glob("*/*snapshot.*")) + sorted(SAMPLES.glob("*/module.pb")), ids=str
 )
 def test_samples_from_jax_and_tensorflow(path):
+    if path.parent.name == "text_constants" and not hasattr(ml_dtypes, "uint1"):
+        pytest.skip("this ml_dtypes has no uint1")
     if path.with_name("expected.npz").exists():
         expected = dict(np.load(path.with_name("expected.npz")))
     else:

@@ -54,7 +54,9 @@ def test_any_strides_and_byte_order(element_type):
     ]
     for view in views:
         assert_same(through_bytes(view), view)
-        assert_same(through_bytes(view.byteswap().view(view.dtype.newbyteorder())), view)
+        # Older ml_dtypes does not swap bfloat16.
+        swapped = (view.view("u2") if view.itemsize == 2 else view).byteswap()
+        assert_same(through_bytes(swapped.view(view.dtype.newbyteorder())), view)
 
 
 @pytest.mark.parametrize("layout", [(2, 1, 0), (0, 1, 2), (1, 0, 2)])
