@@ -16,7 +16,7 @@ from tfless.storage.source import BytesSource, Source
 # Bytes decoded at a time. With fewer, threads spend their time handing over the GIL.
 _STRETCH_BYTES = 512 << 10
 # A short run goes in smaller steps on one thread, or faulting in the temporary arrays would dominate.
-_SHORT_RUN_BYTES, _SHORT_STRETCH_BYTES = 1 << 20, 64 << 10
+_SHORT_RUN_BYTES, _SHORT_STRETCH_BYTES = 1 << 20, 192 << 10
 _STRETCHES_IN_HAND = 32
 # Numbers encoded at a time: few enough for the temporary arrays to stay in the processor's cache.
 _ENCODE_STEP = 16 << 10
