@@ -43,7 +43,8 @@ def tensor(form, detail):
     if form == "python":
         return detail
     if form == "array":
-        return tf.constant(np.full([1], b"a" if detail == "string" else 1, tf.as_dtype(detail).as_numpy_dtype))
+        kind = tf.as_dtype(detail).as_numpy_dtype
+        return tf.constant(np.full([1], b"a" if detail == "string" else 1, kind))
     if detail.endswith("_ref"):
         return tf.raw_ops.VariableV2(shape=None, dtype=detail[:-4])
     return tf.raw_ops.Placeholder(dtype=detail)

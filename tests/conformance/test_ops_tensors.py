@@ -15,7 +15,7 @@ PRELUDE = """
 import numpy as np, tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 def flat(array):
-    return array.shape, [tf.compat.as_bytes(s) for s in array.flat] if array.dtype == object else array.tobytes()
+    return array.shape, list(map(tf.compat.as_bytes, array.flat)) if array.dtype == "O" else array.tobytes()
 """
 
 
@@ -104,9 +104,10 @@ answer = {(source, repr(dims)): attempt(source, TensorShape(dims)) for source, d
 
 def test_tensor_shape_behaves_as_tensorflows_does():
     sources = (
-        "s; str(s); s.rank; s.ndims; s.as_list(); len(s); list(s); bool(s); s[0]; s[-1]; s[5]; s[1:]; s == [2, 3]; "
-        "s == [2, None]; s == None; s != S(s); s.is_fully_defined(); s.num_elements(); S(s.as_proto()); "
-        "s.as_proto().SerializeToString(); s.is_compatible_with([2, 3]); s.is_compatible_with(None)"
+        "s; str(s); s.rank; s.ndims; s.as_list(); len(s); list(s); bool(s); s[0]; s[-1]; s[5]; s[1:]; "
+        "s == [2, 3]; s == [2, None]; s == None; s != S(s); s.is_fully_defined(); s.num_elements(); "
+        "S(s.as_proto()); s.as_proto().SerializeToString(); s.is_compatible_with([2, 3]); "
+        "s.is_compatible_with(None)"
     )
     given = [
         (source, dims) for source in sources.split("; ") for dims in (None, [], 5, [2, None], [2, 3], [0])

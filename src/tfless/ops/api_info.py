@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -36,11 +37,10 @@ class ApiInfo(Layout):
     def from_op(cls, name: str, release: str | Registry | None = None) -> ApiInfo:
         """A registered op of a release (by default the newest), or of a registry with custom ops."""
         ops = registry(release)
-        try:
-            return ops.derived[cls, name]  # type: ignore[no-any-return]
-        except KeyError:
+        api: ApiInfo | None = ops.derived.get((cls, name))
+        if api is None:
             api = ops.derived[cls, name] = cls.from_op_def(ops[name])
-            return api
+        return api
 
     @classmethod
     def from_op_def(cls, op_def: object) -> ApiInfo:
@@ -91,7 +91,7 @@ class ApiInfo(Layout):
         """The names in `signature`. One that is a Python keyword gets a trailing underscore: `lambda_`."""
         names: list[str] = []
         for param in self.params:
-            name = param
+            name = re.sub(r"\W|^(?=\d)|^$", "_", param, flags=re.ASCII)
             while keyword.iskeyword(name) or name in names or (name != param and name in self.params):
                 name += "_"
             names.append(name)

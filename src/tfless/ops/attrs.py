@@ -81,17 +81,17 @@ def attr_from_python(value: Any, attr_type: str = "any") -> Message:
     TypeError for a value that would change: 3.9 as an int, or "ab" as a list of strings.
     """
     if type(value) is Placeholder:
-        return AttrValue(placeholder=value.name)
-    if is_message(value, "AttrValue"):
+        return AttrValue(placeholder=_write_string(value.name))
+    if type(value).__name__ == "AttrValue":
         return AttrValue.FromString(value.SerializeToString())
-    kind, is_list = split_type(attr_type)
+    kind, is_list = split_type(str(attr_type))
     if kind != "any" and kind not in FIELD_OF_KIND:
         raise InvalidTypeError(f"{attr_type!r} is not an attribute type, such as 'int' or 'list(shape)'")
     if is_list or (kind == "any" and isinstance(value, list | tuple)):
         items = _items(value)
         if kind == "any":
-            kinds = set(map(_natural_kind, items)) or {"int"}
-            kind = "float" if kinds == {"int", "float"} else kinds.pop()
+            kinds = list(map(_natural_kind, items)) or ["int"]
+            kind = "float" if set(kinds) == {"int", "float"} else kinds[0]
         result = AttrValue()
         result.list.SetInParent()
         getattr(result.list, FIELD_OF_KIND[kind]).extend(_LIST_WRITERS[kind](items))
@@ -160,9 +160,7 @@ def _plain(value: Any) -> Any:
 
 
 def _natural_kind(value: Any) -> str:
-    if hasattr(value, "__array__") and not hasattr(value, "__array_struct__"):
-        return "tensor"
-    if is_message(value, "TensorProto") or type(value).__name__ == "ndarray":
+    if is_message(value, "TensorProto") or (hasattr(value, "__array__") and hasattr(value, "__len__")):
         return "tensor"
     if hasattr(value, "as_datatype_enum"):
         return "type"
@@ -191,20 +189,23 @@ def _write_int(value: Any) -> int:
             raise expected("an integer", value)
         value = whole
     if not -(1 << 63) <= value < 1 << 63:
-        raise InvalidTypeError("expected an integer that fits in 64 bits")
+        raise expected("an integer that fits in 64 bits", value)
     return int(value)
 
 
 def _write_float(value: Any) -> float:
-    number = _plain(value)
-    if not hasattr(number, "__float__") or hasattr(number, "__len__"):
-        raise expected("a real number", value)
+    number = value
+    if type(value) is not float:
+        number = _plain(value)
+        if not hasattr(number, "__float__") or hasattr(number, "__len__"):
+            raise expected("a real number", value)
     try:
         stored: float = struct.unpack("<f", struct.pack("<f", float(number)))[0]
     except OverflowError:
-        raise expected("a number within the range of float32", value) from None
-    if (stored == 0 or math.isinf(stored)) and stored != number:
-        raise expected("a number within the range of float32", value)
+        stored = math.inf
+    # A float may round, but not overflow or vanish. An integer must stay exact.
+    if stored != number and (stored == 0 or math.isinf(stored) or type(number) is int):
+        raise expected("a number that float32 can hold", value)
     return stored
 
 

@@ -6,7 +6,6 @@ value. So `AddV2(1, x)` works as `AddV2(x, 1)` does.
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, did_you
 from tfless.ops.attrs import attr_from_python, attr_to_python
 from tfless.ops.call import BoundCall
 from tfless.ops.constraints import check_attr
+from tfless.ops.convert import brief
 from tfless.ops.layout import Input, Layout, LengthGroup, TypeGroup, TypeListGroup
 from tfless.ops.messages import NodeDef
 from tfless.ops.operands import ARRAY, PYTHON, Operand, TensorRef, as_operand, convert, describe
@@ -179,7 +179,7 @@ class Binder:
     def require_list(self, number: int, value: Any) -> Sequence[Any]:
         if isinstance(value, (list, tuple)):
             return value
-        found = "an array" if hasattr(value, "shape") else reprlib.repr(value)
+        found = "an array" if hasattr(value, "shape") else brief(value)
         raise InvalidTypeError(
             f"{self.layout.name}: argument {self.names[number]!r} must be a list, not {found}"
         )

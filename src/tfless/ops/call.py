@@ -101,6 +101,10 @@ class BoundCall:
         """
         name = self.name if name is None else self._checked_name(name)
         names = self._input_names(name) if inputs is None else self._checked_inputs(inputs)
+        if not isinstance(device, str):
+            raise InvalidTypeError(
+                f"{self.op}: device must be a string such as '/device:CPU:0', not {device!r}"
+            )
         node = NodeDef(name=name, op=self.op, input=names, device=device)
         node.MergeFromString(self._encoded_attrs)
         for key, value in self._untyped_attrs.items():

@@ -67,12 +67,22 @@ def convert_attr(value: Any, attr_type: str) -> Any:
 
 
 def expected(what: str, value: object) -> InvalidTypeError:
-    return InvalidTypeError(f"expected {what}, not {reprlib.repr(value)}")
+    return InvalidTypeError(f"expected {what}, not {brief(value)}")
+
+
+def brief(value: object) -> str:
+    """A short repr, for an error message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a very large number"
 
 
 def _to_float(value: Any) -> float:
     if isinstance(value, float):
         return value
+    if type(value) is int:
+        return float(value)
     if isinstance(value, (str, bytes)):
         raise expected("a number", value)
     return float(value.item() if _is_one_element_array(value) else value)
@@ -131,14 +141,14 @@ def _to_tensor(value: Any) -> Message:
     raise expected("a TensorProto or its text", value)
 
 
-def list_of(convert: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
-    """A converter of iterables, from one of items. Its errors say which item failed."""
+def list_of(convert: Callable[[Any], Any], ready: type | None = None) -> Callable[[Any], list[Any]]:
+    """A converter of iterables, from one of items. Items of type `ready` need no converting."""
 
     def convert_items(items: Any) -> list[Any]:
         converted: list[Any] = []
         for item in items:
             try:
-                converted.append(convert(item))
+                converted.append(item if type(item) is ready else convert(item))
             except Exception as error:
                 raise InvalidTypeError(f"at index {len(converted)}: {error}") from error
         return converted
@@ -164,4 +174,5 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "shape": to_shape,
     "tensor": _to_tensor,
 }
-_CONVERTERS |= {f"list({name})": list_of(convert) for name, convert in _CONVERTERS.items()}
+_READY = {"float": float, "int": int, "string": str, "bool": bool}
+_CONVERTERS |= {f"list({name})": list_of(convert, _READY.get(name)) for name, convert in _CONVERTERS.items()}

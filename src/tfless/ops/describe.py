@@ -65,7 +65,7 @@ def traits(op_def: Message) -> list[str]:
     """Whether an op is stateful, commutative, deprecated and so on."""
     found = [text for field, text in _FLAGS.items() if getattr(op_def, field)]
     if op_def.HasField("deprecation"):
-        found.append(f"refused from GraphDef version {op_def.deprecation.version} on")
+        found.append(f"deprecated (refused from GraphDef version {op_def.deprecation.version} on)")
     return found
 
 

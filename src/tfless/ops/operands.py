@@ -5,14 +5,13 @@ Errors here read on from an argument's name: "must be int32, not float32".
 
 from __future__ import annotations
 
-import reprlib
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import InvalidTypeError
-from tfless.ops.convert import to_dtype
+from tfless.ops.convert import brief, to_dtype
 from tfless.proto.tensor import text_to_bytes
 from tfless.proto.variant import Variant
 
@@ -114,7 +113,7 @@ def describe(operand: Operand) -> str:
     if firmness != PYTHON:
         return dtype.name
     items, shape = value
-    return reprlib.repr(items if shape else items[0])
+    return brief(items if shape else items[0])
 
 
 def _first_leaf(value: Any) -> Any:
@@ -155,7 +154,7 @@ def _python_scalar(item: Any) -> Any:
         raise InvalidTypeError("must be rectangular, but its rows differ in length")
     if type(item) is TensorRef:
         raise InvalidTypeError("must be one tensor, not a list with a TensorRef; join them with a Pack op")
-    raise InvalidTypeError(f"must be an array, a TensorRef, numbers or strings, not {reprlib.repr(item)}")
+    raise InvalidTypeError(f"must be an array, a TensorRef, numbers or strings, not {brief(item)}")
 
 
 def _natural_dtype(items: list[Any], kinds: set[type]) -> DType:
@@ -200,7 +199,7 @@ def _rounded(items: list[Any], dtype: DType) -> NDArray[Any]:
         raise _does_not_fit(max(items, key=abs), dtype) from None
     for given, kept in zip(items, result.astype(wide).tolist(), strict=True):
         if given != kept:
-            is_rounded = type(given) is not int and abs(kept - given) < abs(given) / 2
+            is_rounded = type(given) is not int and abs((kept - given) / 2) < abs(given / 4)
             if not is_rounded and (given == given or kept == kept):  # NaN may stay NaN
                 raise _does_not_fit(given, dtype)
     return result
@@ -237,8 +236,4 @@ def _range_of(name: str) -> tuple[int, int]:
 
 
 def _does_not_fit(value: Any, dtype: DType) -> InvalidTypeError:
-    # Python refuses to print a very long integer.
-    shown = (
-        f"a {value.bit_length()}-bit integer" if type(value) is int and value.bit_length() > 128 else value
-    )
-    return InvalidTypeError(f"must be {dtype.name}, which cannot hold {shown}")
+    return InvalidTypeError(f"must be {dtype.name}, which cannot hold {brief(value)}")

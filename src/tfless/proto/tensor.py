@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 MAX_EXPANSION_BYTES = 1 << 30
 # Protobuf cannot serialize or parse a longer message.
 MAX_PROTO_BYTES = (1 << 31) - 1
+MAX_RANK = 254  # TensorFlow's
 
 
 class ValueField(NamedTuple):
@@ -78,6 +79,8 @@ def dtype_and_shape(tensor: Message) -> tuple[DType, tuple[int, ...]]:
     if dtype is None:
         raise UnimplementedError(f"DataType {tensor.dtype} is unknown; a newer tfless may read it")
     shape = tuple([dim.size for dim in tensor.tensor_shape.dim])
+    if len(shape) > MAX_RANK:
+        raise DataLossError(f"the tensor has {len(shape):,} dimensions, and TensorFlow allows {MAX_RANK}")
     if shape and min(shape) < 0:
         raise DataLossError(f"the tensor's shape {list(shape)} has a negative dimension")
     return dtype.base_dtype, shape
@@ -92,6 +95,8 @@ def to_array(tensor: object, *, max_expansion: int = MAX_EXPANSION_BYTES) -> NDA
     proto = adopt("tensor", "TensorProto", tensor)
     dtype, shape = dtype_and_shape(proto)
     count = math.prod(shape)
+    if count >> 63:
+        raise ResourceExhaustedError("the tensor's shape has more elements than the limit of 2**63")
     if content := proto.tensor_content:
         values = _decode_content(content, dtype, count)
     else:
