@@ -64,6 +64,10 @@ class _Verdict:
         }
         self.loads = release in self.compatible if release else bool(self.compatible)
         self.nearest = release and graph.nearest_release(release, self.compatible)
+        ignoring = {
+            name for found in everywhere if found.problem.effect == IGNORED for name in found.releases
+        }
+        self.nearest_faithful = release and graph.nearest_release(release, set(self.compatible) - ignoring)
         # A lost or mismatched file is a finding even where TensorFlow would not notice it yet.
         self.is_fine = self.loads and not any(
             found.problem.kind in ("asset", "variable") for found in everywhere
@@ -82,15 +86,18 @@ class _Verdict:
             "compatible_releases": self.compatible,
             "compatible_given": self.needs,
             "nearest_release": self.nearest,
+            "nearest_ignoring_nothing": self.nearest_faithful,
             "problems": problems,
         }
 
     def headline(self) -> Iterator[str]:
         if self.release:
-            nearest = f" The nearest release that can is {self.nearest}." * bool(
-                self.nearest and not self.loads
-            )
-            yield f"TensorFlow {self.release} {'can' if self.loads else 'cannot'} load it.{nearest}"
+            line = f"TensorFlow {self.release} {'can' if self.loads else 'cannot'} load it."
+            if self.nearest and not self.loads:
+                line += f" The nearest release that can is {self.nearest}."
+            if self.nearest_faithful not in (None, self.nearest):
+                line += f" The nearest that ignores nothing is {self.nearest_faithful}."
+            yield line
         if self.compatible:
             yield f"Loads in TensorFlow {ops.release_ranges(self.compatible)}."
         else:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfless import graph
+from tfless.cli import options
 from tfless.cli.output import FINE, note, say, say_json, say_table
 from tfless.errors import printable
 from tfless.graph.model import INIT_OP_SIGNATURE
@@ -21,10 +22,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="a SavedModel or Hub module folder, or a .pb, .pbtxt or .meta file")
     parser.add_argument("--tags", help="only the graph with these comma-separated tags; by default, each")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    options.add_storage(parser)
 
 
 def load_models(args: argparse.Namespace) -> list[graph.Model]:
-    return graph.load_all(args.path) if args.tags is None else [graph.load(args.path, args.tags)]
+    path = options.location(args, args.path)
+    return graph.load_all(path) if args.tags is None else [graph.load(path, args.tags)]
 
 
 def say_heading(model: graph.Model) -> None:
@@ -116,7 +119,10 @@ def _say_summary(summary: dict[str, Any]) -> None:
         "Ops", [line.replace("\0", " ") for line in textwrap.wrap(counts, _WIDTH, break_long_words=False)]
     )
     _section("Custom ops", summary["custom_ops"])
-    _section("Deprecated ops", [f"{op}: {advice}" for op, advice in summary["deprecated_ops"].items()])
+    _section(
+        "Deprecated ops",
+        [op + f": {advice}" * bool(advice) for op, advice in summary["deprecated_ops"].items()],
+    )
     effects = summary["side_effects"].items()
     _section(
         "Ops that reach outside the graph", [f"{effect}: {', '.join(found)}" for effect, found in effects]

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from contextlib import closing
 
-from tfless.errors import AmbiguousPathError, EmptyFolderError, MissingFileError, UnimplementedError
+from tfless.errors import EmptyFolderError, MissingFileError, UnimplementedError
 from tfless.formats.graphdef import recognise
 from tfless.storage.location import Location
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
-_MAX_LISTED = 10
 
 
 def find_graph(place: Location) -> Location:
@@ -19,10 +18,10 @@ def find_graph(place: Location) -> Location:
         return _in_folder(place)
     # A checkpoint's prefix or one of its files stands for the MetaGraph that was saved with it.
     prefix = _CHECKPOINT_SUFFIX.sub("", place.name)
+    if (meta := place.parent / f"{prefix}.meta").is_file() and not _graph_at(place):
+        return meta
     if place.is_file() and prefix == place.name:
         return place
-    if (meta := place.parent / f"{prefix}.meta").is_file():
-        return meta
     if place.parent.name == "variables" and (owner := _saved_model_in(place.parent.parent)):
         return owner
     if (place.parent / f"{prefix}.index").is_file():
@@ -52,9 +51,15 @@ def _in_folder(folder: Location) -> Location:
     if len(graphs) > 1 and all(name.isdecimal() for name in graphs):
         return graphs[max(graphs, key=int)]  # Versions, as TensorFlow Serving lays them out.
     if len(graphs) > 1:
-        listed = ", ".join(list(graphs)[:_MAX_LISTED]) + ", ..." * (len(graphs) > _MAX_LISTED)
-        raise AmbiguousPathError(f"the folder holds several graphs; name one of {listed}", path=str(folder))
+        from tfless.formats.checkpoint.find import find_checkpoint, list_choices
+
+        # In a training folder, the state file says which is the latest.
+        latest = find_checkpoint(folder) if (folder / "checkpoint").is_file() else None
+        if latest and f"{latest.name}.meta" in graphs:
+            return graphs[f"{latest.name}.meta"]
+        raise list_choices(folder, "it holds several graphs", list(graphs.values()))
     if not graphs:
+        folder.require_access()
         raise EmptyFolderError(
             "the folder holds no saved_model.pb, .meta file or other graph. If it holds a checkpoint, "
             "`tfless ls` lists its tensors.",

@@ -15,8 +15,9 @@ from tfless.graph.find import find_graph
 from tfless.graph.nodes import Node
 from tfless.graph.signatures import Signature, read_signature
 from tfless.proto.schema import Message, adopt, is_message, parse
+from tfless.resolve import resolve
 from tfless.storage.location import Location
-from tfless.storage.paths import as_location
+from tfless.storage.paths import StorageOptions
 
 # A larger file keeps its large constants on disk until they are asked for.
 IN_MEMORY_BYTES = 16 << 20
@@ -107,6 +108,11 @@ class Model:
         """Whether `op` is neither in any known release nor one of the model's functions."""
         return op not in self.functions and not ops.releases_with(op)
 
+    def deprecation_advice(self, op: str) -> str:
+        """What TensorFlow says to use instead of `op`, if the writer or a release recorded that."""
+        definitions = (self.writer_ops.get(op), self.op_def(op))
+        return next(filter(None, (op_def.deprecation.explanation for op_def in definitions if op_def)), "")
+
     def parse(self, name: str, data: bytes) -> Message:
         """Decode an item of one of the graph's collections."""
         try:
@@ -123,15 +129,17 @@ class Model:
         return ops.registry(older[-1])[op] if older else None
 
 
-def load_all(path: Any) -> list[Model]:
+def load_all(path: Any, *, storage_options: StorageOptions = None) -> list[Model]:
     """A Model for each tag set at `path`, or in a GraphDef, MetaGraphDef or SavedModel message."""
-    file, place = _read(path)
+    file, place = _read(path, storage_options)
     return [Model(file, meta, place) for meta in file.meta_graphs]
 
 
-def load(path: Any, tags: str | Iterable[str] | None = None) -> Model:
+def load(
+    path: Any, tags: str | Iterable[str] | None = None, *, storage_options: StorageOptions = None
+) -> Model:
     """The graph at `path`. Of several, the one with `tags`; by default, the one meant for serving."""
-    file, place = _read(path)
+    file, place = _read(path, storage_options)
     main = Model(file, file.main_graph(), place)
     if tags is None:
         return main
@@ -148,10 +156,10 @@ def as_model(model: Any) -> Model:
     return model if isinstance(model, Model) else load(model)
 
 
-def _read(path: Any) -> tuple[GraphFile, Location | None]:
+def _read(path: Any, storage_options: StorageOptions) -> tuple[GraphFile, Location | None]:
     for kind in get_args(Kind):
         if is_message(path, kind):
             return from_message(kind, adopt("graph", kind, path)), None
-    place = find_graph(as_location(path))
+    place = find_graph(resolve(path, storage_options, graph=True))
     with closing(place.open()) as source:
         return read_graph_file(source, in_place=source.size > IN_MEMORY_BYTES), place

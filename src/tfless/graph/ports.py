@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
 from tfless import dtypes
@@ -43,14 +45,21 @@ def resolve_ports(args: Iterable[Message], values: Mapping[str, Message]) -> Por
     return tuple(ports)
 
 
-def type_at(ports: Ports, index: int, name: str | None = None) -> int | None:
-    """The DataType of a tensor, counted through all ports or within the one called `name`; None if absent."""
-    for port in ports:
-        if name in (None, port.name):
-            if index < port.size:
-                return port.type_at(index)
-            index -= port.size
-    return None
+class PortIndex:
+    """Finds a tensor's DataType quickly, even among a function's thousands of arguments."""
+
+    def __init__(self, ports: Ports) -> None:
+        self._ports = ports
+        self._by_name = {port.name: port for port in ports}
+        *self._starts, self.size = accumulate((port.size for port in ports), initial=0)
+
+    def type_at(self, index: int, name: str | None = None) -> int | None:
+        """`index` counts through all ports, or within the one called `name`. None if it is past the end."""
+        port = self._by_name.get(name) if name is not None else None
+        if name is None and index < self.size:
+            position = bisect_right(self._starts, index) - 1
+            port, index = self._ports[position], index - self._starts[position]
+        return port.type_at(index) if port is not None and index < port.size else None
 
 
 def type_name(number: int) -> str:

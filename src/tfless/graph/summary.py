@@ -77,7 +77,7 @@ def summarize(model: Any) -> dict[str, Any]:
         "ops": {op: counts[op] for op in sorted(used, key=counts.__getitem__, reverse=True)},
         "custom_ops": [op for op in used if model.is_custom(op)],
         "deprecated_ops": {
-            op: op_def.deprecation.explanation
+            op: model.deprecation_advice(op)
             for op, op_def in definitions.items()
             if op_def.HasField("deprecation")
         },

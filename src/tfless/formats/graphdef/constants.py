@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, InvalidArgumentError, MissingFileError, ResourceExhaustedError
-from tfless.formats.graphdef.file import VARIABLE_OPS, GraphFile, bodies, read_graph_file
+from tfless.formats.graphdef.file import VARIABLE_OPS, GraphFile, bodies, read_in_parts
 from tfless.proto.schema import Message
 from tfless.proto.tensor import MAX_EXPANSION_BYTES, VALUE_FIELDS, dtype_and_shape, to_array
 from tfless.proto.wire import BYTES, Field, Scanner
@@ -27,15 +27,16 @@ class Constants(StoredFile):
 
     def __init__(self, source: Source, verify: bool, force: bool) -> None:
         super().__init__(source.name, source, verify)
-        file = read_graph_file(source, in_place=True)
-        self._stored: dict[str, tuple[Message, Source]] = {}
-        for function, nodes in bodies(file.main_graph().graph_def):
-            suffix = f"@{function.signature.name}" if function else ""
-            for node in nodes:
-                if node.op in ("Const", "HostConst"):
-                    self._add(node.name + suffix, node, file)
-                elif node.op in VARIABLE_OPS and not force:
-                    raise _has_variables(file, node.name + suffix).about(path=self.path)
+        # No message is kept, so memory follows the constants and not the nodes. A fault waits for its reader.
+        self._stored: dict[str, tuple[Spec | Error, Source]] = {}
+        for part in read_in_parts(source):
+            for function, nodes in bodies(part.main_graph().graph_def):
+                suffix = f"@{function.signature.name}" if function else ""
+                for node in nodes:
+                    if node.op in ("Const", "HostConst"):
+                        self._add(node.name + suffix, node, part)
+                    elif node.op in VARIABLE_OPS and not force:
+                        raise _has_variables(part, node.name + suffix).about(path=self.path)
         if not force:
             self.format = "frozen graph"
 
@@ -48,19 +49,20 @@ class Constants(StoredFile):
             raise DataLossError(f"{reason}, so the graph is damaged.", path=self.path, tensor=name)
         tensor = value.tensor
         in_place = file.outline.stored(tensor) if file.outline else None
-        self._stored[name] = tensor, in_place or BytesSource(tensor.SerializeToString(), self.path)
+        stored = in_place or BytesSource(tensor.SerializeToString(), self.path)
+        try:
+            self._stored[name] = make_spec(*dtype_and_shape(tensor), stored.size), stored
+        except Error as error:
+            self._stored[name] = error.about(path=self.path, tensor=name), stored
 
     def _names(self) -> Iterable[str]:
         return self._stored
 
     def _find(self, name: str) -> Spec | None:
-        if name not in self._stored:
-            return None
-        tensor, stored = self._stored[name]
-        try:
-            return make_spec(*dtype_and_shape(tensor), stored.size)
-        except Error as error:
-            raise error.about(path=self.path, tensor=name) from None
+        spec, _ = self._stored.get(name, (None, None))
+        if isinstance(spec, Error):
+            raise spec
+        return spec
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
         stored = self._stored[name][1]

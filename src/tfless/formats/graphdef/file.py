@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tfless.errors import DataLossError, Error, TruncatedError
 from tfless.formats.graphdef.outline import Outline
-from tfless.formats.graphdef.sniff import HEAD_BYTES, Form, Kind, sniff, text_damage
+from tfless.formats.graphdef.sniff import HEAD_BYTES, Kind, sniff, text_damage
 from tfless.formats.identify import identify
 from tfless.proto.schema import Message, message_class, parse
 from tfless.proto.text import MAX_NESTING, parse_text, require_text_size
@@ -39,6 +39,16 @@ class GraphFile(NamedTuple):
 
 def read_graph_file(source: Source, *, in_place: bool) -> GraphFile:
     """With `in_place`, the large tensors of a binary file stay there."""
+    (file,) = _read(source, in_place, in_parts=False)
+    return file
+
+
+def read_in_parts(source: Source) -> Iterator[GraphFile]:
+    """As `read_graph_file` in place, but a binary GraphDef comes a few nodes at a time."""
+    return _read(source, True, in_parts=True)
+
+
+def _read(source: Source, in_place: bool, in_parts: bool) -> Iterator[GraphFile]:
     head = source.head(HEAD_BYTES)
     form = sniff(head)
     try:
@@ -47,8 +57,12 @@ def read_graph_file(source: Source, *, in_place: bool) -> GraphFile:
                 "the file is not a GraphDef, MetaGraph or SavedModel, in binary or text form, or its first "
                 "bytes are damaged."
             )
-        outline = Outline(source) if in_place and not form.is_text else None
-        return from_message(form.kind, _parse(source, form, outline), outline)
+        if form.is_text:
+            yield from_message(form.kind, _parse_text(source, form.kind))
+            return
+        outline = Outline(source) if in_place else None
+        for message in _parse_binary(source, form.kind, outline, in_parts and form.kind == "GraphDef"):
+            yield from_message(form.kind, message, outline)
     except DataLossError as error:
         # A mangled file's lengths are wrong, so it may look cut off as well.
         if not (form and form.is_text) and (cause := identify(source) or text_damage(head)):
@@ -85,24 +99,28 @@ class _BareGraph:
         return getattr(self._empty, name)
 
 
-def _parse(source: Source, form: Form, outline: Outline | None) -> Message:
-    if form.is_text:
-        require_text_size(source.size)
-        message = parse_text("graph", form.kind, source.read(0, source.size))
-        if form.kind == "GraphDef" and message.node and not any(node.op for node in message.node):
-            raise DataLossError("no node has an op, so this text is not a TensorFlow graph.")
-        return message
+def _parse_text(source: Source, kind: Kind) -> Message:
+    require_text_size(source.size)
+    message = parse_text("graph", kind, source.read(0, source.size))
+    if kind == "GraphDef" and message.node and not any(node.op for node in message.node):
+        raise DataLossError("no node has an op, so this text is not a TensorFlow graph.")
+    return message
+
+
+def _parse_binary(source: Source, kind: Kind, outline: Outline | None, in_parts: bool) -> Iterator[Message]:
     try:
-        if outline:
-            data = outline.read(message_class("graph", form.kind).DESCRIPTOR)
-            return parse("graph", form.kind, memoryview(data))
-        return parse("graph", form.kind, source.read(0, source.size))
+        if outline is None:
+            yield parse("graph", kind, source.read(0, source.size))
+            return
+        parts = outline.read(message_class("graph", kind).DESCRIPTOR)
+        for data in parts if in_parts else [b"".join(parts)]:
+            yield parse("graph", kind, memoryview(data))
     except TruncatedError:
         raise
     except DataLossError as error:
         for _ in Scanner(source).fields():  # Raises if the last field is cut off.
             pass
         raise DataLossError(
-            f"the file starts as a {form.kind} but is damaged further on, or nests messages deeper than the "
-            f"limit of {MAX_NESTING}. Fetch it again, in binary mode."
+            f"the file starts as a {kind} but is damaged further on, or nests messages deeper than the limit "
+            f"of {MAX_NESTING}. Fetch it again, in binary mode."
         ) from error

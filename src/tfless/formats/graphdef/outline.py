@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from tfless.errors import ResourceExhaustedError
@@ -17,6 +19,7 @@ from tfless.proto.wire import BYTES, Field, Scanner, bytes_header, varint
 from tfless.storage.source import Source, Window
 
 LARGE_FIELD_BYTES = 1 << 10
+_FIELDS_A_PART = 2000
 
 _DTYPE, _SHAPE, _CONTENT = 1, 2, 4  # Fields of TensorProto.
 _RANGE = struct.Struct("<QQ")
@@ -34,9 +37,13 @@ class Outline:
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def read(self, message: Any) -> bytearray:
-        """The outline of the whole source, a message with the descriptor `message`."""
-        return self._message(Scanner(self._source), message, 0, self._source.size, 0)
+    def read(self, message: Any) -> Iterator[bytearray]:
+        """The outline of the source, a message with the descriptor `message`, in parts that each parse."""
+        scanner = Scanner(self._source)
+        fields, start = scanner.fields(), 0
+        while batch := list(islice(fields, _FIELDS_A_PART)):
+            yield self._message(scanner, message, batch, start, 0)
+            start = batch[-1].end
 
     def stored(self, tensor: Message) -> Window | None:
         """The whole of a TensorProto in the file; None if `tensor` is whole already."""
@@ -51,12 +58,14 @@ class Outline:
                 return parse("tensor", "TensorProto", stored.read(0, stored.size))
         return tensor
 
-    def _message(self, scanner: Scanner, message: Any, start: int, end: int, depth: int) -> bytearray:
+    def _message(
+        self, scanner: Scanner, message: Any, fields: Iterable[Field], start: int, depth: int
+    ) -> bytearray:
         if depth > MAX_NESTING:
             raise ResourceExhaustedError(f"messages nest deeper than the limit of {MAX_NESTING}")
         kept = bytearray()
         pending = previous = start  # Small fields from `pending` on are copied in one piece.
-        for field in scanner.fields(start, end):
+        for field in fields:
             if field.end - field.start >= LARGE_FIELD_BYTES:
                 kept += scanner.read(pending, previous)
                 pending = field.end
@@ -65,7 +74,7 @@ class Outline:
                     kept += bytes_header(field.number, len(payload))
                     kept += payload
             previous = field.end
-        kept += scanner.read(pending, end)
+        kept += scanner.read(pending, previous)
         return kept
 
     def _payload(self, scanner: Scanner, message: Any, field: Field, depth: int) -> bytes | bytearray:
@@ -73,7 +82,7 @@ class Outline:
             return scanner.read(field.start, field.end)
         if message.name == "TensorProto":
             return self._reference(scanner, field)
-        return self._message(scanner, message, field.start, field.end, depth + 1)
+        return self._message(scanner, message, scanner.fields(field.start, field.end), field.start, depth + 1)
 
     def _reference(self, scanner: Scanner, tensor: Field) -> bytes:
         kept = {}

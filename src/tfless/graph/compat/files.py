@@ -32,7 +32,7 @@ def check_files(model: Model, folder: Location, found: Findings) -> None:
                 return
             message = (
                 f"the variables are in variables/{files.name}, where no loader looks. Rewrite them with "
-                "`tfless convert MODEL MODEL/variables/variables`."
+                "`tfless convert MODEL NEW/variables`, and put the folder NEW in place of `variables`."
             )
             found.add(Problem("variable", message))
         with open_checkpoint(files) as checkpoint:

@@ -50,8 +50,13 @@ def check_use(use: Use, model: Model, found: Findings) -> None:
             faults.setdefault((_deprecated(op_def, model), Scrutiny.IMPORTED), set()).update(releases)
     for fault, affected in _value_faults(use, found):
         faults[fault] = set(affected)
+    objecting: dict[str | None, set[str]] = {}
+    for (problem, _), chosen in faults.items():
+        objecting.setdefault(problem.attr, set()).update(chosen)
     for (problem, caught_at), chosen in faults.items():
-        problem = problem._replace(message=problem.message + _accepted_by(problem, use, faults))
+        problem = problem._replace(
+            message=problem.message + _accepted_by(problem, use, objecting[problem.attr])
+        )
         if problem.effect in (IGNORED, HARMLESS):
             found.add(problem, chosen, use.sites)
         else:
@@ -71,8 +76,7 @@ def _unknown_op(op: str, model: Model) -> Problem:
 
 
 def _deprecated(op_def: Message, model: Model) -> Problem:
-    # Old releases were built without the advice.
-    advice = (model.op_def(op_def.name) or op_def).deprecation.explanation.rstrip(".")
+    advice = model.deprecation_advice(op_def.name).rstrip(".")
     message = (
         f"op {op_def.name} is deprecated, and refused in graphs of version {op_def.deprecation.version} and "
         "later." + f" {advice}." * bool(advice)
@@ -153,13 +157,10 @@ def _value_faults(use: Use, found: Findings) -> Iterator[tuple[Fault, tuple[str,
                 yield (problem, Scrutiny.IMPORTED), found.before(since)
 
 
-def _accepted_by(problem: Problem, use: Use, faults: dict[Fault, set[str]]) -> str:
+def _accepted_by(problem: Problem, use: Use, objecting: set[str]) -> str:
     """A sentence on which releases have nothing against the attribute; empty if none."""
     if problem.attr is None or problem.effect == HARMLESS:
         return ""
-    objecting = set().union(
-        *(releases for (other, _), releases in faults.items() if other.attr == problem.attr)
-    )
     with_op = (release for op_def, releases in use.versions if op_def for release in releases)
     content = [release for release in with_op if release not in objecting]
     return f" Supported in {ops.release_ranges(content)}." if content else ""

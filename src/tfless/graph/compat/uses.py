@@ -14,7 +14,7 @@ from tfless.graph.compat.problems import Site
 from tfless.graph.compat.scrutiny import Scrutiny
 from tfless.graph.model import Model
 from tfless.graph.nodes import attr_values
-from tfless.graph.ports import Ports, resolve_ports
+from tfless.graph.ports import PortIndex, Ports, resolve_ports
 from tfless.proto.schema import Message
 
 
@@ -29,12 +29,12 @@ class Interface:
     """A node's inputs and outputs in each release where they can be worked out. Equal ones are one object."""
 
     def __init__(self, variants: list[tuple[tuple[str, ...], Ports | None, Ports | None]]) -> None:
-        self.inputs = {
-            name: ports for releases, ports, _ in variants if ports is not None for name in releases
-        }
-        self.outputs = {
-            name: ports for releases, _, ports in variants if ports is not None for name in releases
-        }
+        self.inputs: dict[str, PortIndex] = {}
+        self.outputs: dict[str, PortIndex] = {}
+        for releases, *sides in variants:
+            for ports, by_release in zip(sides, (self.inputs, self.outputs), strict=True):
+                if ports is not None:
+                    by_release.update(dict.fromkeys(releases, PortIndex(ports)))
 
 
 class Body(NamedTuple):

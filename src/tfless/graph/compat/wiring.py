@@ -11,7 +11,7 @@ from tfless.graph.compat.problems import Findings, Problem, Site
 from tfless.graph.compat.scrutiny import FIRST_TO_INSTANTIATE, Scrutiny, report
 from tfless.graph.compat.uses import Body, Interface, Use
 from tfless.graph.model import Model
-from tfless.graph.ports import type_at, type_name
+from tfless.graph.ports import type_name
 from tfless.proto.schema import Message
 
 FIRST_TO_EXCUSE_COLOCATION = "1.15"  # Inside a TF2 model's functions.
@@ -142,7 +142,7 @@ class Wiring:
 def _wrong_count(interface: Interface, count: int) -> Complaints:
     complaints: dict[str, list[str]] = {}
     for release, ports in interface.inputs.items():
-        if (wanted := sum(port.size for port in ports)) != count:
+        if (wanted := ports.size) != count:
             complaints.setdefault(f"takes {wanted:,} input{'s' * (wanted != 1)}, not {count:,}.", []).append(
                 release
             )
@@ -155,10 +155,10 @@ def _wrong_type(origin: Origin, interface: Interface, slot: int) -> Complaints:
         if isinstance(origin, int):
             given: int | None = origin
         elif release in origin[0].outputs:
-            given = type_at(origin[0].outputs[release], origin[2], origin[1])
+            given = origin[0].outputs[release].type_at(origin[2], origin[1])
         else:
             continue
-        wanted = type_at(ports, slot)
+        wanted = ports.type_at(slot)
         if given is None:
             complaints.setdefault("is not an output that its node has.", []).append(release)
         elif wanted is not None and wanted not in (given, given - dtypes.REF_OFFSET):
