@@ -15,6 +15,10 @@ _SIGNATURES = {
     ),
     b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": "a PyTorch file. Read it with torch.load(path, weights_only=True)",
     b"\x93NUMPY": "a single NumPy array (.npy). Read it with numpy.load",
+    b"HloModule ": (
+        "HLO text, which leaves out large constants. Dump protos too: add --xla_dump_hlo_as_proto or "
+        "--xla_dump_hlo_snapshots to XLA_FLAGS"
+    ),
     b"GGUF": "a GGUF model. Read it with the gguf package",
     b"\x00\x05\x16\x07": "macOS metadata (a ._ file). Use the file of the same name without the ._",
     b"\x1f\x8b": "gzip-compressed. Unpack it first",

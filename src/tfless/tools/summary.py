@@ -7,6 +7,7 @@ that: two such histograms merge exactly, by joining neighbouring bins until both
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -61,7 +62,7 @@ def merge(a: Summary, b: Summary) -> Summary:
     merged.mean = means[0] if means[0] == means[-1] else weights[0] * means[0] + weights[1] * means[1]
     between = math.sqrt(weights[0] * weights[-1]) * (means[0] / 2 - means[-1] / 2) * 2
     within = (math.sqrt(weight) * (part.std or 0) for weight, part in zip(weights, parts, strict=True))
-    merged.std = math.hypot(between, *within)
+    merged.std = min(math.hypot(between, *within), sys.float_info.max)
     exponent = max(_exponent(merged.min, merged.max), *(part.exponent for part in parts))
     merged.exponent = exponent
     merged.first_bin = min(part.first_bin >> exponent - part.exponent for part in parts)

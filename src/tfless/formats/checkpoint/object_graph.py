@@ -169,7 +169,13 @@ class ObjectGraph:
                 has.add(number)
         changed = renamed or stranded or graph != parse("checkpoint", "TrackableObjectGraph", self._data)
         data = _without(graph, self._ancestors(had) - self._ancestors(has) - {0}) if changed else self._data
-        return Followup({GRAPH_KEY: data}, _restore_notes(renamed, stranded, sorted(restored & set(altered))))
+        notes = _restore_notes(renamed, stranded, sorted(restored & set(altered)))
+        if self.nodes and self.children[0].get("save_counter") in had - has:
+            notes.append(
+                "Without save_counter, the assert methods of Checkpoint.restore fail; use Checkpoint.read, "
+                "or keep it."
+            )
+        return Followup({GRAPH_KEY: data}, notes)
 
     def _ancestors(self, nodes: set[int]) -> set[int]:
         parents = defaultdict(list)

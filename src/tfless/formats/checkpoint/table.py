@@ -11,6 +11,7 @@ The index block has an entry for each data block: its handle, under a key no les
 
 from __future__ import annotations
 
+import re
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -36,6 +37,10 @@ _MASK_DELTA = 0xA282EAD8
 # TensorFlow's restart every 16 entries, it cannot be over 16.
 MAX_KEY_EXPANSION = 128
 _MAX_SNAPPY_EXPANSION = 22  # A copy of 64 bytes takes 3.
+_VARINT = rb"[\x80-\xff]{0,4}[\x01-\x7f]"
+# Snappy puts a length and a literal's tag, with up to 4 bytes of length, before the first bytes.
+_LITERAL_TAG = b"[%b]|[\xf0\xf4\xf8\xfc].{1,4}?" % re.escape(bytes(range(12, 0xF0, 4)))
+_FIRST_ENTRY = re.compile(b"(?:%b(?:%b))?\0\0%b[\x08\x0a]" % (_VARINT, _LITERAL_TAG, _VARINT), re.DOTALL)
 
 
 def mask(crc: int) -> int:
@@ -227,15 +232,7 @@ def _not_a_table(source: Source) -> DataLossError:
 
 def starts_like_table(source: Source) -> bool:
     """Whether the file starts with an entry that has the empty key and a V1 or V2 header."""
-    head = source.head(32)
-    try:
-        # Snappy puts a length and a literal's tag before the first bytes.
-        for start in range(8):
-            if head[start : start + 2] == b"\0\0" and head[read_varint(head, start + 2)[1]] in b"\x08\x0a":
-                return True
-    except (DataLossError, IndexError):
-        pass
-    return False
+    return _FIRST_ENTRY.match(source.head(32)) is not None
 
 
 def _entries_end(block: Any, size: int) -> int:

@@ -1,0 +1,69 @@
+import os
+
+import numpy as np
+import pytest
+
+import tfless
+from tfless import errors
+
+import samples
+from builders import patch
+from samples import assert_same, same, sample
+
+TENSORS = samples.every_dtype(["float64", "float16", "int64", "uint8", "bool", "complex128"])
+WRITERS = [np.savez, np.savez_compressed]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_reads_what_numpy_writes(tmp_path, write):
+    large = sample("int32", (500, 700))
+    odd = {
+        "fortran": np.asfortranarray(large),
+        "big": large.astype(">i4"),
+        "bytes": np.array([b"a", b"bc"]),
+        "text": np.array("é"),
+    }
+    write(tmp_path / "a.npz", **TENSORS, **odd)
+    expected = TENSORS | {
+        "fortran": large,
+        "big": large,
+        "bytes": np.array([b"a", b"bc"], object),
+        "text": np.array("é".encode(), object),
+    }
+    for mmap in (False, True):
+        assert_same(tfless.load(tmp_path / "a.npz", mmap=mmap), expected)
+    assert same(tfless.open(tmp_path / "a.npz").lazy("fortran")[3:9, ::5], large[3:9, ::5])
+    assert tfless.verify(tmp_path / "a.npz").ok
+
+
+@pytest.mark.parametrize("tensors", [TENSORS, {}, {"file": np.ones(2), "模型/allow_pickle": np.ones(3)}])
+def test_numpy_reads_what_we_write(tmp_path, tensors):
+    tfless.save(tmp_path / "a.npz", tensors)
+    assert_same(dict(np.load(tmp_path / "a.npz")), tensors)
+    assert_same(tfless.load(tmp_path / "a.npz"), tensors)
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("the array was unpickled",)
+
+
+def test_pickles_are_never_loaded(tmp_path):
+    np.savez(tmp_path / "a.npz", fine=np.ones(2), trap=np.array([Trap()], object))
+    with pytest.raises(errors.UnimplementedError, match=r"'trap'.*pickled"):
+        tfless.load(tmp_path / "a.npz")
+    assert tfless.convert(tmp_path / "a.npz", tmp_path / "b.npz", exclude="trap").names == ["fine"]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("count", [1000, 300_000])
+def test_damage(tmp_path, write, count):
+    path = tmp_path / "a.npz"
+    write(path, a=sample("int32", (count,)), b=np.ones(2))
+    patch(path, 2000, 1)
+    with pytest.raises(errors.DataLossError, match="'a'"):
+        tfless.load(path)
+    assert [problem.tensor for problem in tfless.verify(path).problems] == ["a"]
+    os.truncate(path, 3000)
+    with pytest.raises(errors.DataLossError, match="truncated"):
+        tfless.open(path)

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+import tfless
+
+from builders import CHECKPOINTS, copy_fixture
+
+VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+NAMES = {
+    "dense/kernel": ((2, 3), "weight"),
+    "dense/kernel/Adam": ((2, 3), "optimizer"),
+    "dense/kernel/Adam_1": ((2, 3), "optimizer"),
+    "dense/kernel/adam_m": ((2, 3), "optimizer"),
+    "dense/kernel/Momentum": ((2, 3), "optimizer"),
+    "train/dense/kernel/RMSProp_1": ((2, 3), "optimizer"),
+    "dense/kernel/Adafactor_1": ((3,), "optimizer"),
+    "dense/kernel_slot_vr": ((2,), "optimizer"),
+    "training/Adam/dense/kernel/m": ((2, 3), "optimizer"),
+    "training/Adam/iter": ((), "optimizer"),
+    "beta1_power": ((), "optimizer"),
+    "dense/kernel/ExponentialMovingAverage": ((2, 3), "ema"),
+    "global_step": ((), "bookkeeping"),
+    "norm/moving_mean": ((3,), "weight"),
+    "norm/moving_variance": ((3,), "weight"),
+    # Each looks like optimizer state, but lacks the evidence.
+    "encoder/Momentum": ((3,), "weight"),
+    "dense/kernel/Adagrad": ((5,), "weight"),
+    "Adam/embedding": ((3,), "weight"),
+    "optimizer/kernel": ((3,), "weight"),
+    "memory_slot_v": ((3,), "weight"),
+    "attention/v": ((3,), "weight"),
+    "gone/ExponentialMovingAverage": ((3,), "weight"),
+    "flow/beta1_power": ((3,), "weight"),
+}
+
+
+@pytest.mark.parametrize("destination", ["model", "model.safetensors"])
+def test_names(tmp_path, destination):
+    tfless.save(tmp_path / destination, {name: np.zeros(shape) for name, (shape, _) in NAMES.items()})
+    with tfless.open(tmp_path / destination) as file:
+        assert {name: file.info(name).role for name in file} == {
+            name: role for name, (_, role) in NAMES.items()
+        }
+
+
+def test_tf2_slots():
+    with tfless.open(CHECKPOINTS / "objects") as file:
+        assert {
+            name.removesuffix(VALUE): file.info(name).role
+            for name in file
+            if file.info(name).role != "weight"
+        } == {
+            "_CHECKPOINTABLE_OBJECT_GRAPH": "bookkeeping",
+            "iterator/.ATTRIBUTES/ITERATOR_STATE": "bookkeeping",
+            "net/kernel/.OPTIMIZER_SLOT/optimizer/m": "optimizer",
+            "net/kernel/.OPTIMIZER_SLOT/optimizer/v": "optimizer",
+            "optimizer/beta1_power": "optimizer",
+            "optimizer/beta2_power": "optimizer",
+            "save_counter": "bookkeeping",
+        }
+
+
+def test_keras_3_keys_its_weights_under_the_optimizer():
+    with tfless.open(CHECKPOINTS / "keras") as file:
+        assert f"opt/_trainable_variables/0{VALUE}" in file
+        for key, label in file.labels().items():
+            expected = (
+                "weight"
+                if label.variable.startswith("net/")
+                else "ema"
+                if label.variable.endswith("_average")
+                else "optimizer"
+            )
+            assert file.info(key).role == expected, key
+        assert len(file.labels()) == len(file) - 1
+
+
+def test_without_the_graph_a_tensor_in_doubt_is_a_weight(tmp_path):
+    prefix = copy_fixture("keras", tmp_path)
+    (tmp_path / "keras.data-00000-of-00001").unlink()
+    with tfless.open(prefix) as file:
+        assert {file.info(name).role for name in file if name.endswith(VALUE)} == {"weight"}
