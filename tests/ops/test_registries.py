@@ -113,7 +113,8 @@ def test_history_misses_no_change_of_signature():
             (a.name, a.type, a.type_attr, a.number_attr, a.type_list_attr)
             for a in (*op.input_arg, *op.output_arg)
         ]
-        return attrs, args, op.is_stateful, op.is_distributed_communication, op.deprecation.version
+        flags = [field.name for field, value in op.ListFields() if value is True]
+        return attrs, args, flags, op.deprecation.version
 
     registries = list(map(ops.registry, ops.releases()))
     for name in ops.registry("1.15"):
