@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from tfless.locate import Options, open_location
-from tfless.storage.paths import PathLike, as_location
+from tfless.resolve import resolve
+from tfless.storage.paths import PathLike, StorageOptions
 from tfless.tensors.file import TensorFile
 
 # What the tools take: a path, or a file that is open already.
@@ -15,20 +16,27 @@ Openable = PathLike | TensorFile
 
 
 def open(
-    path: PathLike, *, verify: bool = True, constants: bool = False, padding: bool = False
+    path: PathLike,
+    *,
+    verify: bool = True,
+    constants: bool = False,
+    padding: bool = False,
+    storage_options: StorageOptions = None,
 ) -> TensorFile:
     """Open a checkpoint, SavedModel, frozen graph, XLA dump, safetensors or npz file as a lazy mapping.
 
     Args:
-        path: A file, a folder, or a checkpoint's prefix.
+        path: A file, a folder, or a checkpoint's prefix; local or at a URL, and perhaps in a zip or tar.
         verify: Check checksums on every read.
         constants: Give a model's constants rather than its variables.
         padding: Give an XLA tensor at its full bounds where the dump has lost its dynamic size.
+        storage_options: For a URL, the options of its fsspec file system, such as `{"anon": True}`.
 
     >>> with tfless.open("bert/") as weights:  # doctest: +SKIP
     ...     bias = weights["pooler/dense/bias"]
     """
-    return open_location(as_location(path), Options(verify, constants, padding))
+    location = resolve(path, storage_options, graph=constants)
+    return open_location(location, Options(verify, constants, padding))
 
 
 def load(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from tfless.storage.location import Location
 from tfless.storage.publish import is_leftover, leftovers
 from tfless.storage.source import Source
 from tfless.tensors.file import TensorFile
+from tfless.tensors.stored import StoredFile
 
 # The modules in `formats` that read one file, each with `recognise(source)`. Imported only when asked.
 _FILE_FORMATS = ("safetensors", "npz", "hlo", "graphdef")
@@ -34,9 +36,21 @@ class Options(NamedTuple):
 
 
 def open_location(location: Location, options: Options) -> TensorFile:
-    if not options.constants and (files := find_checkpoint(location)):
-        return open_checkpoint(files, options.verify)
-    return _open_file(_single_file(location, options).open(), options)
+    files = None if options.constants else find_checkpoint(location)
+    file = _open_found(files or _single_file(location, options), options)
+    file.location = location
+    return file
+
+
+def _open_found(found: CheckpointFiles | Location, options: Options) -> TensorFile:
+    if isinstance(found, CheckpointFiles):
+        file: TensorFile = open_checkpoint(found, options.verify)
+    else:
+        file = _open_file(found.open(), options)
+    # By its files: by the time a copy is made, the folder's state file may name a later checkpoint.
+    assert isinstance(file, StoredFile)
+    file.reopen = partial(_open_found, found, options)
+    return file
 
 
 def require_checkpoint(location: Location) -> CheckpointFiles:
@@ -93,7 +107,7 @@ def _single_file(location: Location, options: Options) -> Location:
         return location
     if not location.is_dir():
         raise _missing(location)
-    found = list(_files_in(location))
+    found = list(files_in(location))
     if len(found) > 1:
         raise list_choices(location, "it holds several files that tfless reads", found)
     if not found:
@@ -101,7 +115,7 @@ def _single_file(location: Location, options: Options) -> Location:
     return found[0]
 
 
-def _files_in(folder: Location) -> Iterator[Location]:
+def files_in(folder: Location) -> Iterator[Location]:
     for name in folder.children():
         is_candidate = (
             name.endswith(_CANDIDATE_SUFFIXES) and not name.startswith("._") and not is_leftover(name)
@@ -119,7 +133,11 @@ def _unknown(source: Source) -> Error:
 
 
 def _missing(location: Location) -> Error:
+    location.require_access()
     folder = location.parent
+    if str(location).startswith(("http://", "https://")) and not folder.children():
+        reason = "no such file or checkpoint. The server lists no folders, so give a file or a whole prefix."
+        return MissingFileError(reason, path=str(location))
     if not folder.is_dir():
         return MissingFileError(
             f"no such file or checkpoint; is there a folder {folder}?", path=str(location)
@@ -132,6 +150,7 @@ def _missing(location: Location) -> Error:
 
 
 def _empty_folder(folder: Location) -> Error:
+    folder.require_access()
     reason = "the folder holds no checkpoint."
     if left := leftovers(folder):
         reason += f" A write to it was interrupted, and left: {', '.join(left)}."

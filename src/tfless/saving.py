@@ -15,9 +15,10 @@ from tfless.formats.checkpoint import writer as checkpoints
 from tfless.formats.checkpoint.files import V2_SUFFIX
 from tfless.formats.checkpoint.object_graph import GRAPH_KEY
 from tfless.formats.encoding import Job
+from tfless.resolve import resolve
 from tfless.storage.location import Location
-from tfless.storage.paths import PathLike, as_location
-from tfless.storage.publish import Publication, refuse_existing
+from tfless.storage.paths import PathLike, StorageOptions, as_location
+from tfless.storage.publish import Publication, refuse_existing, refuse_replacing
 from tfless.tensors.file import TensorFile
 from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.roles import VARIABLE_SUFFIX
@@ -55,11 +56,12 @@ def save(
     dry_run: bool = False,
     progress: Progress | None = None,
     mapper: Mapper | None = None,
+    storage_options: StorageOptions = None,
 ) -> Saved:
     """Write tensors as safetensors or npz, by the path's suffix, or else as a V2 checkpoint with that prefix.
 
     Args:
-        path: The destination. Missing folders are created.
+        path: The destination, a path or URL. Missing folders are created.
         tensors: Names to arrays, or a TensorFile, which is streamed.
         overwrite: Replace what is there. The old files go only once the new ones are whole.
         max_shard_size: Start a new V2 data file before one would pass this many bytes.
@@ -67,17 +69,24 @@ def save(
         dry_run: Check everything that needs no values, and write nothing.
         progress: Called with the bytes done and the total.
         mapper: Runs the task of each V2 data file, on a cluster, say.
+        storage_options: For a URL, the options of its fsspec file system.
     """
-    target, file = as_location(path), as_tensor_file(tensors)
-    model = None if saved_model is None else saved_models.model_folder(as_location(saved_model))
+    target, file = as_location(path, storage_options), as_tensor_file(tensors)
+    model = None if saved_model is None else saved_models.model_folder(resolve(saved_model, storage_options))
     if model is None:
         writer = _writer_for(target)
     else:
-        writer, target = checkpoints, _named_folder(target)
+        writer, target = checkpoints, target.named()
         saved_models.check_copy(model, file, target)
     if max_shard_size is not None and (writer is not checkpoints or max_shard_size < 1):
         raise InvalidArgumentError(
             "a shard size is a positive number, for a V2 checkpoint.", path=str(target)
+        )
+    if mapper and writer is not checkpoints:
+        raise InvalidArgumentError(
+            f"a cluster writes only V2 checkpoints, a data file a task; one {writer.FORMAT} would have to "
+            "pass through this process. Give a prefix and --max-shard-size, or leave out --scheduler.",
+            path=str(target),
         )
     saved = _select(file, writer, target)
 
@@ -87,13 +96,19 @@ def save(
         else:
             old = checkpoints.old_suffixes(target.parent, target.name) if writer is checkpoints else []
             is_taken = bool(old) or target.is_file()
+        target.require_access()
+        # Data files with no index are not a checkpoint: an interrupted upload left them.
+        if not target.can_rename and any(not suffix.startswith(".data-") for suffix in old):
+            raise refuse_replacing(target)
         if is_taken and not overwrite:
             raise refuse_existing(target)
         return old
 
-    replaced()
+    old = replaced()
     if dry_run:
         return saved
+    for suffix in () if target.can_rename else old:
+        (target.parent / (target.name + suffix)).remove()
     job = Job(file, saved.names, Ledger(), progress)
     with Publication(target.parent, target.name) as publication:
         if model is not None:
@@ -102,11 +117,12 @@ def save(
         elif writer is checkpoints:
             checkpoints.stage(job, publication, max_shard_size, mapper)
         else:
-            with publication.stage().create() as sink:
+            with publication.stage().create(exclusive=not overwrite) as sink:
                 writer.write(job, sink)
                 job.ledger.settle()
         file.release()  # Windows cannot replace a source that is open.
-        publication.commit(replaced())  # Asked again, as a long write gives others time to get there.
+        # Asked again, as a long write gives others time to get there.
+        publication.commit(replaced() if target.can_rename else ())
     if writer is checkpoints and model is None:
         saved.notes += filter(None, [checkpoints.write_state_file(target.parent, target.name)])
     record_flushed(saved, job.ledger)
@@ -118,13 +134,6 @@ def record_flushed(saved: Saved, ledger: Ledger) -> None:
     if saved.flushed:
         values = counted(ledger.flushed.total(), "value")
         saved.notes.append(f"The cast flushed {values} to zero, in {some(saved.flushed)}.")
-
-
-def _named_folder(target: Location) -> Location:
-    """The same folder, spelled with its own name last, so that it has a place to be renamed within."""
-    if target.name not in ("", ".", ".."):
-        return target
-    return target.parent / target.canonical().rpartition("/")[2]
 
 
 def _writer_for(target: Location) -> ModuleType:

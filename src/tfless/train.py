@@ -15,8 +15,9 @@ from tfless.formats.checkpoint.find import open_checkpoint
 from tfless.formats.checkpoint.header import to_name
 from tfless.locate import require_checkpoint
 from tfless.proto.schema import Message
+from tfless.resolve import resolve
 from tfless.storage.location import Location
-from tfless.storage.paths import PathLike, as_location
+from tfless.storage.paths import PathLike, StorageOptions
 from tfless.tensors.pieces import Spec
 
 __all__ = [
@@ -33,8 +34,12 @@ __all__ = [
 class CheckpointReader:
     """TensorFlow's reader, for any path to a checkpoint that `tfless.open` takes."""
 
-    def __init__(self, filepattern: PathLike | CheckpointFiles) -> None:
-        files = filepattern if isinstance(filepattern, CheckpointFiles) else _find(filepattern)
+    def __init__(
+        self, filepattern: PathLike | CheckpointFiles, *, storage_options: StorageOptions = None
+    ) -> None:
+        files = (
+            filepattern if isinstance(filepattern, CheckpointFiles) else _find(filepattern, storage_options)
+        )
         self._file = open_checkpoint(files)
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
@@ -55,27 +60,34 @@ class CheckpointReader:
         return b"".join(_debug_line(*entry) for entry in self._file.debug_entries())
 
 
-def NewCheckpointReader(filepattern: PathLike) -> CheckpointReader:
-    return CheckpointReader(filepattern)
+def NewCheckpointReader(filepattern: PathLike, *, storage_options: StorageOptions = None) -> CheckpointReader:
+    return CheckpointReader(filepattern, storage_options=storage_options)
 
 
-def load_checkpoint(ckpt_dir_or_file: PathLike) -> CheckpointReader:
+def load_checkpoint(
+    ckpt_dir_or_file: PathLike, *, storage_options: StorageOptions = None
+) -> CheckpointReader:
     """A reader for a checkpoint, or for the latest one in a folder."""
-    return CheckpointReader(_find_latest(ckpt_dir_or_file))
+    return CheckpointReader(_find_latest(ckpt_dir_or_file, storage_options))
 
 
-def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:
+def list_variables(
+    ckpt_dir_or_file: PathLike, *, storage_options: StorageOptions = None
+) -> list[tuple[str, list[int]]]:
     """The name and shape of each tensor, sorted by name."""
-    with open_checkpoint(_find_latest(ckpt_dir_or_file)) as file:
+    with open_checkpoint(_find_latest(ckpt_dir_or_file, storage_options)) as file:
         return [(name, [*spec.shape]) for name, spec in file.specs().items()]
 
 
-def load_variable(ckpt_dir_or_file: PathLike, name: str) -> Any:
+def load_variable(ckpt_dir_or_file: PathLike, name: str, *, storage_options: StorageOptions = None) -> Any:
     """One tensor. A trailing ":0" in the name is dropped."""
-    files = _find_latest(ckpt_dir_or_file)
+    files = _find_latest(ckpt_dir_or_file, storage_options)
     # Opening V2 reads two blocks. Opening V1 reads every name, so a loop over the names would be quadratic.
-    is_v1 = files.tables[0].name != f"{files.name}.index"
-    stamps = tuple(table.stamp() if table.is_file() else None for table in files.tables) if is_v1 else (None,)
+    # And an archive would be unpacked for each.
+    is_slow = files.tables[0].name != f"{files.name}.index" or files.folder.is_archived
+    stamps = (
+        tuple(table.stamp() if table.is_file() else None for table in files.tables) if is_slow else (None,)
+    )
     reader = CheckpointReader(files) if None in stamps else _recent_reader(_Unchanged(files, stamps))
     try:
         return reader.get_tensor(name.removesuffix(":0") if isinstance(name, str) else name)
@@ -83,9 +95,11 @@ def load_variable(ckpt_dir_or_file: PathLike, name: str) -> Any:
         reader._file.release()
 
 
-def get_checkpoint_state(checkpoint_dir: PathLike, latest_filename: str | None = None) -> Message | None:
+def get_checkpoint_state(
+    checkpoint_dir: PathLike, latest_filename: str | None = None, *, storage_options: StorageOptions = None
+) -> Message | None:
     """The folder's CheckpointState with usable paths, or None if it has no readable state file."""
-    folder = _folder(checkpoint_dir)
+    folder = _folder(checkpoint_dir, storage_options)
     found = _read_state(folder, latest_filename)
     if found is not None:
         latest = found.model_checkpoint_path
@@ -96,9 +110,11 @@ def get_checkpoint_state(checkpoint_dir: PathLike, latest_filename: str | None =
     return found
 
 
-def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = None) -> str | None:
+def latest_checkpoint(
+    checkpoint_dir: PathLike, latest_filename: str | None = None, *, storage_options: StorageOptions = None
+) -> str | None:
     """The prefix that the folder's state file names, or None if there is no state file or no such prefix."""
-    folder = _folder(checkpoint_dir)
+    folder = _folder(checkpoint_dir, storage_options)
     found = _read_state(folder, latest_filename)
     if found is None:
         return None
@@ -112,17 +128,17 @@ def __getattr__(name: str) -> object:
     raise not_offered(__name__, name, __all__)
 
 
-def _folder(path: PathLike) -> Location:
+def _folder(path: PathLike, storage_options: StorageOptions) -> Location:
     # Scripts pass os.path.dirname(prefix), which is empty for the working directory.
-    return as_location(os.curdir if path == "" else path)
+    return resolve(os.curdir if path == "" else path, storage_options)
 
 
-def _find(path: PathLike) -> CheckpointFiles:
-    return require_checkpoint(as_location(path))
+def _find(path: PathLike, storage_options: StorageOptions) -> CheckpointFiles:
+    return require_checkpoint(resolve(path, storage_options))
 
 
-def _find_latest(path: PathLike) -> CheckpointFiles:
-    location = as_location(path)
+def _find_latest(path: PathLike, storage_options: StorageOptions) -> CheckpointFiles:
+    location = resolve(path, storage_options)
     # Where a folder and a prefix share a name, TensorFlow's functions take the folder.
     return require_checkpoint(location / "" if (location / state.STATE_FILE).is_file() else location)
 
@@ -133,6 +149,7 @@ def _read_state(folder: Location, name: str | None) -> Message | None:
         found = state.read_state(location) if location.is_file() else None
     except DataLossError:
         return None
+    location.require_access()  # Taking a refusal for "no checkpoint yet" would restart a training run.
     if found is not None and not found.model_checkpoint_path:
         raise InvalidArgumentError("the state file has no model_checkpoint_path.", path=str(location))
     return found
@@ -150,8 +167,9 @@ def _has_moved(folder: Location, latest: str) -> bool:
 
 def _usable_path(folder: Location, path: str, has_moved: bool) -> str:
     if state.is_absolute(path):
-        return str(folder / state.last_part(path)) if has_moved else path
-    return str(state.resolve_nearby(folder, path) or folder / path)
+        return (folder / state.last_part(path)).address if has_moved else path
+    files = state.resolve_nearby(folder, path)
+    return (files.folder / files.name if files else folder / path).address
 
 
 class _Unchanged:

@@ -35,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--saved-model", action="store_true", help="write a copy of the source SavedModel")
     options.add_writing(parser)
     options.add_reading(parser)
+    options.add_scheduler(parser)
 
 
 def run(args: Namespace) -> int:
@@ -46,6 +47,7 @@ def run(args: Namespace) -> int:
             source,
             args.destination,
             replace=values,
+            mapper=stack.enter_context(options.mapper(args)),
             progress=stack.enter_context(progress_bar("convert")),
             **{name: getattr(args, name) for name in chosen},
             **options.save_options(args),

@@ -17,12 +17,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--rtol", type=float, default=0, help="tolerance relative to the larger value")
     parser.add_argument("--ignore-dtype", action="store_true", help="compare only shapes and values")
     options.add_reading(parser)
+    options.add_scheduler(parser)
 
 
 def run(args: Namespace) -> int:
     tolerances = {"atol": args.atol, "rtol": args.rtol, "ignore_dtype": args.ignore_dtype}
-    with progress_bar("diff") as progress:
-        report = diff(args.a, args.b, progress=progress, **tolerances, **options.open_options(args))
+    with progress_bar("diff") as progress, options.mapper(args) as mapper:
+        report = diff(
+            args.a, args.b, progress=progress, mapper=mapper, **tolerances, **options.open_options(args)
+        )
     if args.json:
         records = [vars(item) | {"a": _record(item.a), "b": _record(item.b)} for item in report.differences]
         say_json(

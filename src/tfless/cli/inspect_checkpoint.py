@@ -6,6 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from tfless import train
+from tfless.cli import options
 from tfless.cli.output import FINE, say
 from tfless.errors import InvalidArgumentError
 
@@ -24,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="NumPy print options",
     )
+    options.add_storage(parser)
 
 
 def run(args: Namespace) -> int:
@@ -33,7 +35,7 @@ def run(args: Namespace) -> int:
         raise InvalidArgumentError(
             f"--count_exclude_pattern is not a regular expression ({error})."
         ) from None
-    reader = train.NewCheckpointReader(args.file_name)
+    reader = train.NewCheckpointReader(options.location(args, args.file_name))
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     if args.all_tensors or args.all_tensor_names or args.tensor_name:
         for name in shapes if args.all_tensors or args.all_tensor_names else [args.tensor_name]:

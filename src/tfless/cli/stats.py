@@ -8,7 +8,6 @@ from tfless.cli import options
 from tfless.cli.output import FINDING, FINE, progress_bar, say, say_json, say_table
 from tfless.errors import InvalidArgumentError
 from tfless.storage.location import Location
-from tfless.storage.paths import as_location
 from tfless.storage.publish import Publication, refuse_existing
 from tfless.tensors.units import counted, figure, some
 from tfless.tools.stats import TensorStats, stats
@@ -24,15 +23,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
     parser.add_argument("--force", action="store_true", help="replace an existing page")
     options.add_reading(parser)
+    options.add_scheduler(parser)
 
 
 def run(args: Namespace) -> int:
     page = _page_location(args) if args.html else None
-    with options.open_path(args, args.path) as file, progress_bar("stats") as progress:
-        report = stats(file, args.names or None, progress=progress)
+    with (
+        options.open_path(args, args.path) as file,
+        progress_bar("stats") as progress,
+        options.mapper(args) as mapper,
+    ):
+        report = stats(file, args.names or None, progress=progress, mapper=mapper)
     if page:
         with Publication(page.parent, page.name) as publication:
-            with publication.stage().create() as sink:
+            with publication.stage().create(exclusive=not args.force) as sink:
                 sink.write(stats_page(file.path, report).encode())
             publication.commit()
     with_nans = [name for name, tensor in report.items() if tensor.nans]
@@ -51,7 +55,7 @@ def run(args: Namespace) -> int:
 
 
 def _page_location(args: Namespace) -> Location:
-    page = as_location(args.html)
+    page = options.location(args, args.html)
     if page.is_dir() or not page.name:
         raise InvalidArgumentError("it is a folder. Name the page, such as stats.html.", path=str(page))
     if page.is_file() and not args.force:

@@ -13,11 +13,12 @@ from tfless.tools.verify import Verification, verify
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("path", help=options.PATH_HELP)
     options.add_reading(parser, no_verify=False)
+    options.add_scheduler(parser)
 
 
 def run(args: Namespace) -> int:
-    with progress_bar("verify") as progress:
-        report = verify(args.path, progress=progress, **options.open_options(args))
+    with progress_bar("verify") as progress, options.mapper(args) as mapper:
+        report = verify(args.path, progress=progress, mapper=mapper, **options.open_options(args))
     if args.json:
         problems = [
             {

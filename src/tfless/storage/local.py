@@ -129,6 +129,10 @@ class LocalFile(Source):
         self._map: weakref.ref[mmap.mmap] | None = None
 
     @property
+    def key(self) -> str:
+        return self._path
+
+    @property
     def size(self) -> int:
         return self._identity[0] if self._identity else self._open().identity[0]
 

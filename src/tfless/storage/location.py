@@ -15,6 +15,9 @@ from tfless.storage.source import Source
 class Location(ABC):
     """Like `pathlib.Path`, with no pattern matching: a path is only a path. `str()` is fit for messages."""
 
+    can_rename = True  # Atomically. An object store can only copy and delete.
+    is_archived = False
+
     @abstractmethod
     def __str__(self) -> str: ...
 
@@ -43,6 +46,20 @@ class Location(ABC):
     @abstractmethod
     def open(self) -> Source:
         """The file's bytes. Nothing is touched until they are used."""
+
+    @property
+    def address(self) -> str:
+        """The text that leads here again. Unlike `str()`, it has a URL's credentials and query."""
+        return str(self)
+
+    def named(self) -> Location:
+        """The same place, spelled with its own name last rather than a slash or dot."""
+        if self.name not in ("", ".", ".."):
+            return self
+        return self.parent / self.canonical().rpartition("/")[2]
+
+    def require_access(self) -> None:  # noqa: B027
+        """Raise if a store has refused a look at this place or prefix. Ask before concluding it is empty."""
 
     def absolute(self, path: str) -> Location | None:
         """Where an absolute path found in a file here leads; None if such a path must not be followed."""

@@ -1,17 +1,26 @@
-"""From the path that a user gives to a Location."""
+"""From the path or URL that a user gives to a Location."""
 
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
+from typing import Any
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError
 from tfless.storage.local import LocalPath
 from tfless.storage.location import Location
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes] | Location
+StorageOptions = Mapping[str, Any] | None
+
+# Two letters at least, as C://x is a Windows path.
+_URL_START = r"\s*(?:[\w+.-]+::)*[A-Za-z][\w+.-]+://"
+_FLATTENED_URL = r"(https?|s3|gs|gcs|hf|abfs|az|s?ftp):[/\\]"
 
 
-def as_location(path: PathLike) -> Location:
+def as_location(path: PathLike, storage_options: StorageOptions = None) -> Location:
+    """`storage_options` go to fsspec's file system for a URL, and mean nothing for a local path."""
     if isinstance(path, Location):
         return path
     try:
@@ -19,7 +28,45 @@ def as_location(path: PathLike) -> Location:
     except TypeError:
         hint = " Did latest_checkpoint find no checkpoint?" if path is None else ""
         raise InvalidTypeError(f"a path is a str, bytes or Path, not {type(path).__name__}.{hint}") from None
+    if not isinstance(storage_options, Mapping | None):
+        raise InvalidTypeError(f"storage_options is a dict, not {type(storage_options).__name__}.")
     if not text or "\0" in text:
-        raise InvalidArgumentError(f"{text!r} is not a path")
+        raise InvalidArgumentError(f"{text.partition('?')[0]!r} is not a path")
+    if "://" in text and re.match(_URL_START, text):
+        return _from_url(text.strip(), storage_options or {})
+    if ":" in text and (url := re.match(_FLATTENED_URL, text)) and not os.path.lexists(url[0]):
+        raise InvalidArgumentError(
+            f"a URL starts with {url[1]}://, and pathlib drops one of the slashes. Give it as a str."
+        )
     # The shell leaves `--flag=~/x` alone, and so does Python.
     return LocalPath(text if os.path.lexists(text) else os.path.expanduser(text))
+
+
+def _from_url(text: str, options: Mapping[str, Any]) -> Location:
+    if text.lower().startswith("file://"):
+        from urllib.request import url2pathname
+
+        return as_location(url2pathname(text[len("file://") :].removeprefix("localhost")))
+    from tfless.storage.remote import RemotePath, Store, missing_package
+    from tfless.storage.urls import parse_url
+
+    url = parse_url(text)
+    store: type[Store]
+    try:
+        import fsspec
+
+        if url.is_web:
+            from tfless.storage.web import WebStore as store
+        else:
+            from tfless.storage.objects import ObjectStore as store
+    except ImportError as error:
+        raise missing_package(url.protocol, "'tfless[remote]'") from error
+    if "::" not in url.chain + url.tail:  # For a chain, fsspec shares the options out itself.
+        options = _options_for(url.protocol, options, fsspec.available_protocols())
+    return RemotePath(store(url, dict(options)), url.path)
+
+
+def _options_for(protocol: str, options: Mapping[str, Any], protocols: list[str]) -> dict[str, Any]:
+    """A call may reach two stores, so options can be put under a protocol: `{"s3": {"anon": True}}`."""
+    scoped = {key: value for key, value in options.items() if key in protocols and isinstance(value, Mapping)}
+    return {key: value for key, value in options.items() if key not in scoped} | {**scoped.get(protocol, {})}

@@ -3,6 +3,9 @@
 The new set is written and flushed under a temporary prefix. The old set moves to a backup prefix, index
 first; the new set moves in, index last; the backup goes. So at every moment one of the two is whole under
 some prefix, and the real prefix has an index only when its data files are the right ones.
+
+An object store cannot rename, but each file appears whole or not at all. There the files are written under
+their final names, index last, and a set is never replaced.
 """
 
 from __future__ import annotations
@@ -37,6 +40,14 @@ def refuse_existing(path: object) -> AlreadyExistsError:
     )
 
 
+def refuse_replacing(path: object) -> AlreadyExistsError:
+    return AlreadyExistsError(
+        "it exists already, and this store cannot replace several files safely, as it cannot rename. Write "
+        "under a new name, or delete the old files first.",
+        path=str(path),
+    )
+
+
 class Publication:
     """Files named `prefix + suffix`. Write each at `stage(suffix)`, the index last, then `commit`.
 
@@ -47,7 +58,7 @@ class Publication:
         token = os.urandom(4).hex()
         self._folder = folder
         self._prefix = prefix
-        self._temporary = prefix + TEMPORARY_MARK + token
+        self._temporary = prefix + TEMPORARY_MARK + token if folder.can_rename else prefix
         self._backup = prefix + BACKUP_MARK + token
         self._suffixes: list[str] = []
 
@@ -58,7 +69,11 @@ class Publication:
     def __exit__(self, *exception: object) -> None:
         for suffix in reversed(self._suffixes):
             with suppress(Error):
-                (self._folder / (self._temporary + suffix)).remove()
+                staged = self._folder / (self._temporary + suffix)
+                # Under its final name, a single file is an older one, and an index is another writer's.
+                if not self._folder.can_rename and suffix in ("", ".index") and staged.is_file():
+                    return
+                staged.remove()
 
     def stage(self, suffix: str = "") -> Location:
         self._suffixes.append(suffix)
@@ -69,6 +84,9 @@ class Publication:
 
         A single file needs no backup, as its rename is atomic.
         """
+        if not self._folder.can_rename:
+            self._suffixes = []
+            return
         moves = [(self._prefix + suffix, self._backup + suffix) for suffix in old_suffixes]
         moves += [(self._temporary + suffix, self._prefix + suffix) for suffix in self._suffixes]
         staged, self._suffixes = self._suffixes, []

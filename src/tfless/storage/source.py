@@ -30,6 +30,11 @@ class Source(ABC):
     tuning = LOCAL
 
     @property
+    def key(self) -> str:
+        """Tells two files apart where their names do not, and is the same in every process."""
+        return self.name
+
+    @property
     @abstractmethod
     def size(self) -> int:
         """The length in bytes. The first use raises MissingFileError if there is no such file."""
@@ -73,6 +78,9 @@ class Source(ABC):
     def close(self) -> None:  # noqa: B027
         """Release handles. A later read may open them again."""
 
+    def discard(self) -> None:  # noqa: B027
+        """Release what is costly to get again, too: bytes that were downloaded or unpacked."""
+
 
 class BytesSource(Source):
     """Bytes already in memory: a decompressed block, say."""
@@ -112,6 +120,10 @@ class Window(Source):
         self.tuning = source.tuning
 
     @property
+    def key(self) -> str:
+        return f"{self._source.key}@{self._offset}"
+
+    @property
     def size(self) -> int:
         return self._size
 
@@ -122,6 +134,10 @@ class Window(Source):
     def read(self, offset: int, size: int) -> bytes:
         self.require(offset + size)
         return self._source.read(self._offset + offset, size)
+
+    def scan(self, offset: int, size: int) -> Iterator[memoryview]:
+        self.require(offset + size)
+        return self._source.scan(self._offset + offset, size)
 
     def map(self) -> memoryview | None:
         self._source.require(self._offset + self._size)
@@ -148,6 +164,14 @@ class SourceIO(io.RawIOBase):
             raise OSError("seek before the start of the file")
         self._position = position
         return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Through `Source.read`, which allocates no more than the file has and may read ahead."""
+        left = max(0, self._source.size - self._position)
+        size = left if size is None or size < 0 else min(size, left)
+        data = self._source.read(self._position, size) if size else b""
+        self._position += size
+        return data
 
     def readinto(self, buffer: Any) -> int:
         wanted = memoryview(buffer).cast("B")[: max(0, self._source.size - self._position)]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
-from tfless.errors import Error
+from tfless.errors import Error, UnavailableError
 from tfless.storage.source import Window
 from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.stored import StoredFile
@@ -29,7 +30,7 @@ def audit(
     names = list(listed)
     ledger = Ledger()
     problems: dict[str | None, Error] = {}
-    encoded = []
+    encoded: dict[str, None] = {}
     nbytes = 0
     for name in names:
         try:
@@ -37,6 +38,8 @@ def audit(
             nbytes += spec.nbytes
             for piece in pieces:
                 piece.source.require(piece.offset + piece.size)
+        except UnavailableError:
+            raise
         except Error as error:
             problems[name] = file.explain(error.about(tensor=name))
             continue
@@ -44,14 +47,24 @@ def audit(
             if piece.crc is not None:
                 ledger.account(piece, name, file.explain)
             if piece.decoder:
-                encoded.append((name, spec, piece, piece.decoder))
+                encoded[name] = None
     for failure in ledger.failures(mapper, progress):
         problems.setdefault(failure.tensor, failure)
-    for name, spec, piece, decoder in encoded:
-        try:
-            if name not in problems:
-                shape = spec.shape if piece.shape is None else piece.shape
-                decoder.check(Window(piece.source, piece.offset, piece.size), spec.dtype, shape)
-        except Error as error:
-            problems[name] = file.explain(error.about(path=piece.source.name, tensor=name))
+    unchecked = [name for name in encoded if name not in problems]
+    for problem in filter(None, (mapper or map)(partial(_check_encoded, file), unchecked)):
+        problems[problem.tensor] = problem
     return Audit(len(names), nbytes, [*unattributed, *(problems[name] for name in names if name in problems)])
+
+
+def _check_encoded(file: StoredFile, name: str) -> Error | None:
+    spec, pieces = file.layout(name)
+    for piece in pieces:
+        try:
+            if piece.decoder:
+                shape = spec.shape if piece.shape is None else piece.shape
+                piece.decoder.check(Window(piece.source, piece.offset, piece.size), spec.dtype, shape)
+        except UnavailableError:
+            raise
+        except Error as error:
+            return file.explain(error.about(path=piece.source.name, tensor=name))
+    return None

@@ -16,6 +16,7 @@ from tfless.tensors.pieces import Array, Region, Shape, Spec
 from tfless.tensors.roles import Role, Roles, roles_from_names
 
 if TYPE_CHECKING:
+    from tfless.storage.location import Location
     from tfless.tensors.lazy import LazyTensor
 
 # A tensor's name and the wanted region; None for all of it.
@@ -73,6 +74,7 @@ class TensorFile(Mapping[str, "Array"]):
 
     format = "tensors"  # For people: "V2 checkpoint", say.
     tuning = LOCAL
+    location: Location | None = None  # What it was opened by. Unlike `path`, it keeps a URL's options.
     holds_objects = True  # Whether the format can store strings and variants.
 
     def __init__(self, path: str) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tfless.errors import ChecksumError, Error
+from tfless.errors import ChecksumError, Error, UnavailableError
 from tfless.storage.source import Source
 from tfless.tensors.crc import combine, crc_function
 from tfless.tensors.pieces import Piece
@@ -43,7 +43,7 @@ class Ledger:
     """Values read under a ledger are unverified until `settle` has returned."""
 
     def __init__(self) -> None:
-        # Keyed by name rather than by object, so that ledgers from other processes merge.
+        # Keyed by text rather than by object, so that ledgers from other processes merge.
         self._accounts: dict[tuple[str, int, int, int], Account] = {}
         self.flushed: Counter[str] = Counter()  # How many of each tensor's values a cast turned to zero.
 
@@ -52,7 +52,7 @@ class Ledger:
         assert piece.crc is not None
         start, size, is_zip = piece.span or (piece.offset, piece.size, False)
         new = Account(piece.source, start, start + size, piece.crc, is_zip, set(), explain, [])
-        account = self._accounts.setdefault((piece.source.name, start, size, piece.crc), new)
+        account = self._accounts.setdefault((piece.source.key, start, size, piece.crc), new)
         account.tensors.add(tensor)
         return account
 
@@ -89,7 +89,8 @@ class Ledger:
                 if crc == expected:
                     _passed.setdefault(source, set()).add((start, end - start, expected))
                     continue
-                failure = mismatch(source, start, end - start)
+                # Finding the cause reads the span again, so that too is done where the data is.
+                (failure,) = (mapper or map)(_mismatch_of, [(source, start, end - start)])
             for tensor in sorted(account.tensors):
                 yield account.explain(type(failure)(failure.reason, path=failure.path, tensor=tensor))
 
@@ -102,6 +103,10 @@ def mismatch(source: Source, offset: int, size: int, whose: str = "") -> Checksu
     else:
         cause = "They changed after saving, probably by a flipped bit on disk or in transfer."
     return ChecksumError(f"{where} {cause} Fetch the file again or restore a backup.", path=source.name)
+
+
+def _mismatch_of(span: tuple[Source, int, int]) -> Error:
+    return mismatch(*span)
 
 
 def _has_zero_run(source: Source, offset: int, size: int) -> bool:
@@ -165,5 +170,7 @@ def _checksum_run(run: Run) -> list[int | Error]:
         return [
             crc_function(is_zip)(data[start - first : end - first], 0) for start, end, is_zip, _ in members
         ]
+    except UnavailableError:  # It says nothing of the file, and every other run would wait to fail too.
+        raise
     except Error as error:
         return [error] * len(members)

@@ -117,7 +117,7 @@ class _Plan:
             spec, pieces = layout(name)
             if region is None and len(pieces) == 1 and _is_plain(piece := pieces[0]):
                 source, start, size, _, span = piece[:5]
-                if span and verifies and size <= source.tuning.request:
+                if span and verifies:
                     start, size = span[:2]
                 if size <= (run_limit(source) if span else source.tuning.request):
                     small[source].append((start, start + size, piece, name, spec, index))

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
-from tfless.errors import Error
+from tfless.errors import DataLossError, Error
 from tfless.storage.source import Source
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Piece, Spec
+
+# A copy is checked against this much of each end of the first file: all of nearly every V2 index.
+FINGERPRINT_BYTES = 2 << 20
 
 
 class StoredFile(TensorFile):
     """A format gives `_names`, `_find` and `_pieces`, and appends any further files to `sources`."""
 
     has_checksums = False
+    reopen: Callable[[], TensorFile]  # Set by whoever finds and opens the files.
 
     def __init__(self, path: str, source: Source, verify: bool) -> None:
         super().__init__(path)
@@ -45,6 +52,22 @@ class StoredFile(TensorFile):
     def close(self) -> None:
         super().close()
         self.release()
+        for source in self.sources:
+            source.discard()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as a reference: unpickling opens the same files, and fails if they have been replaced."""
+        return _reopened, (self.reopen, self._fingerprint)
+
+    @cached_property
+    def _fingerprint(self) -> tuple[int, int]:
+        source = self.sources[0]
+        head = source.head(FINGERPRINT_BYTES)
+        start = max(len(head), source.size - FINGERPRINT_BYTES)
+        fingerprint = source.size, zlib.crc32(source.read(start, source.size - start), zlib.crc32(head))
+        if self.closed:
+            self.close()
+        return fingerprint
 
     @abstractmethod
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]: ...
@@ -58,3 +81,11 @@ class StoredFile(TensorFile):
         from tfless.tensors.read import map_tensors
 
         return map_tensors(self, names)
+
+
+def _reopened(reopen: Callable[[], StoredFile], fingerprint: tuple[int, int]) -> StoredFile:
+    file = reopen()
+    if file._fingerprint != fingerprint:
+        file.close()
+        raise DataLossError("the file changed after it was opened. Open it again.", path=file.path)
+    return file

@@ -29,7 +29,9 @@ def average(sources: Iterable[Openable], destination: PathLike, **options: Any) 
     if isinstance(sources, str | bytes | TensorFile) or not isinstance(sources, Iterable):
         raise InvalidTypeError("give the sources as a list.")
     with ExitStack() as stack:
-        return save(destination, Mean([stack.enter_context(opened(source)) for source in sources]), **options)
+        storage = options.get("storage_options")
+        files = [stack.enter_context(opened(source, storage_options=storage)) for source in sources]
+        return save(destination, Mean(files), **options)
 
 
 class Mean(TensorFile):

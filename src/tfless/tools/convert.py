@@ -8,7 +8,7 @@ from typing import Any
 
 from tfless.api import Openable, opened
 from tfless.saving import Saved, record_flushed, save
-from tfless.storage.paths import PathLike
+from tfless.storage.paths import PathLike, StorageOptions
 from tfless.tensors.chunks import local_mapper, plan_batches, run_batches
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.ledger import Ledger, Progress
@@ -40,6 +40,7 @@ def convert(
     dry_run: bool = False,
     progress: Progress | None = None,
     mapper: Mapper | None = None,
+    storage_options: StorageOptions = None,
     **edits: Any,
 ) -> Converted:
     """Stream a file's tensors to `destination`, with the edits that `edit` takes and the options of `save`.
@@ -47,10 +48,9 @@ def convert(
     With `saved_model`, the source is a SavedModel and the destination becomes a copy of it. A dry run writes
     nothing, but reads the tensors that are cast, to find any that would not fit.
     """
-    with opened(source) as file:
+    with opened(source, storage_options=storage_options) as file:
         view = edit(file, **edits)
-        model = (file.path if source is file else source) if saved_model else None
-        assert not isinstance(model, TensorFile)
+        model = (file.location or file.path) if saved_model else None
         saved = save(
             destination,
             view,
@@ -60,6 +60,7 @@ def convert(
             dry_run=dry_run,
             progress=progress,
             mapper=mapper,
+            storage_options=storage_options,
         )
         if dry_run:
             ledger = Ledger()

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from tfless import api
 from tfless.errors import Error, InvalidArgumentError, did_you_mean
+from tfless.storage.paths import StorageOptions
 from tfless.tensors.file import Followup, Label, Part, TensorFile
 from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Spec, make_spec
@@ -35,6 +36,7 @@ def edit(
     transform: Mapping[str, Callable[[Array], Any]] | None = None,
     rename: Mapping[str, str] | Iterable[tuple[str, str]] = (),
     cast: object = None,
+    storage_options: StorageOptions = None,
 ) -> Edited:
     """A view of a file with edits applied, in the order of these arguments. Pass it to `save`.
 
@@ -50,8 +52,9 @@ def edit(
         transform: Functions from a whole tensor to its new value, by name. Each may be called twice.
         rename: Regular expressions and their replacements, applied in turn as by `re.sub`.
         cast: The new dtype of every float tensor. A value that would overflow is an error when it is read.
+        storage_options: As for `open`.
     """
-    file = source if isinstance(source, TensorFile) else api.open(source)
+    file = source if isinstance(source, TensorFile) else api.open(source, storage_options=storage_options)
     fixed = file.index_names
     called = _names_for(file, names)
     kept = _filter(file, called, _compile(include), _compile(exclude))

@@ -38,15 +38,15 @@ def verify(
     path: Openable, *, progress: Progress | None = None, mapper: Mapper | None = None, **options: Any
 ) -> Verification:
     """Check every checksum, in bounded memory, and report all damage. A path that leads nowhere raises."""
+    location = None if isinstance(path, TensorFile) else as_location(path, options.get("storage_options"))
     try:
-        with opened(path, **options) as file:
+        with opened(location or path, **options) as file:
             if not isinstance(file, StoredFile):
                 raise InvalidTypeError(
                     "only a stored file can be verified, not a view of one.", path=file.path
                 )
             tensors, nbytes, problems = audit(file, mapper=mapper, progress=progress)
     except DataLossError as error:
-        return Verification(error.path or str(path), "file", 0, 0, False, [error], [])
-    location = None if isinstance(path, TensorFile) else as_location(path)
+        return Verification(error.path or str(location), "file", 0, 0, False, [error], [])
     left = leftovers(location if location.is_dir() else location.parent) if location else []
     return Verification(file.path, file.format, tensors, nbytes, file.has_checksums, problems, left)

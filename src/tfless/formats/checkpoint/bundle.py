@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import chain
 
 from tfless import dtypes
-from tfless.errors import DataLossError, Error, UnimplementedError
+from tfless.errors import DataLossError, Error, UnavailableError, UnimplementedError
 from tfless.formats.checkpoint.diagnosis import Diagnosis, Stored
 from tfless.formats.checkpoint.files import CheckpointFiles
 from tfless.formats.checkpoint.header import check_version, read_spec, to_key, to_name
@@ -93,6 +93,8 @@ class Bundle(StoredFile):
         for block in self._table.blocks:
             try:
                 blocks.append(self._table.entries(block))
+            except UnavailableError:
+                raise
             except Error as error:
                 problems.append(error)
         entries = self._index(blocks)
@@ -259,7 +261,6 @@ class Bundle(StoredFile):
         try:
             if spec.shape or not isinstance(piece.decoder, StringDecoder):
                 raise DataLossError("it should be one string.")
-            piece.source.require(piece.offset + piece.size)
             stored = Window(piece.source, piece.offset, piece.size)
             return ObjectGraph(piece.decoder.scalar(stored, self.verifies), self.names)
         except Error as error:
@@ -270,6 +271,8 @@ class Bundle(StoredFile):
         # An index alone still lists. Without the graph, fewer tensors count as anything but weights.
         try:
             return self.object_graph()
+        except UnavailableError:
+            raise
         except Error:
             return None
 
@@ -281,7 +284,7 @@ class Bundle(StoredFile):
         return roles
 
     def labels(self) -> Mapping[str, Label]:
-        return (self._graph_if_readable or ObjectGraph(b"", self.names)).labels()
+        return (self._graph_if_readable or ObjectGraph(b"", list(self.survey()[0]))).labels()
 
     def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
         graph = self.object_graph()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from tfless.errors import Error
+from tfless.errors import Error, UnavailableError
 from tfless.formats.checkpoint.table import is_table, starts_like_table
 from tfless.storage.location import Location
 from tfless.storage.publish import is_leftover
@@ -28,6 +28,9 @@ class CheckpointFiles(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.folder / self.name)
+
+    def canonical(self) -> tuple[str, str]:
+        return self.folder.canonical(), self.name
 
     def data_file(self, number: int, count: int) -> Location:
         return self.folder / data_file_name(self.name, number, count)
@@ -90,6 +93,8 @@ def _is_v1_like(location: Location) -> bool:
     source = location.open()
     try:
         return is_table(source) or starts_like_table(source)
+    except UnavailableError:
+        raise
     except Error:  # An unreadable neighbour; naming the file itself will say why.
         return False
     finally:

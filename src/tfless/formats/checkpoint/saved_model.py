@@ -30,6 +30,9 @@ def check_copy(model: Location, tensors: TensorFile, target: Location) -> None:
     files = find_checkpoint(model / "saved_model.pb")
     if files is None:
         raise InvalidArgumentError("this SavedModel has no variables to change.", path=str(model))
+    if not model.children():
+        reason = "the folder cannot be listed, so a copy could lack files. Download the model first."
+        raise InvalidArgumentError(reason, path=str(model))
     with open_checkpoint(files) as original:
         old, new = ({name: spec[:2] for name, spec in file.specs().items()} for file in (original, tensors))
     if differing := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):

@@ -111,7 +111,7 @@ def write_state_file(folder: Location, name: str) -> str | None:
             return None  # Some other file of that name.
         latest = state.resolve_nearby(folder, path) or state.resolve_absolute(folder, path)
     if latest is not None:
-        is_ours = (latest.folder / latest.name).canonical() == (folder / name).canonical()
+        is_ours = latest.canonical() == (folder.canonical(), name)
         return (
             None
             if is_ours
@@ -121,7 +121,7 @@ def write_state_file(folder: Location, name: str) -> str | None:
     if is_saved_model or location.is_dir() or any(other.name != name for other in in_folder(folder)):
         return None
     with Publication(folder, state.STATE_FILE) as publication:
-        with publication.stage().create() as sink:
+        with publication.stage().create(exclusive=False) as sink:
             sink.write(state.state_text(name))
         publication.commit()
     return None

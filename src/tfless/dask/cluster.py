@@ -1,0 +1,144 @@
+"""A Dask cluster as a Mapper: the tools' own tasks, run by its workers."""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from tfless import errors
+from tfless.dask.parcel import INSTALL, Parcel, dump, load, new_key, pack
+from tfless.storage.urls import redact
+from tfless.tensors.stored import StoredFile
+from tfless.tensors.threads import Result, Task
+
+CONNECT_SECONDS = 10
+# The tools' tasks take milliseconds, about as long as Dask takes to schedule one, so they go in groups.
+MAX_GROUP = 64
+_GROUPS_AHEAD = 8  # For each of the cluster's threads.
+
+
+class Cluster:
+    """A `mapper` for `verify`, `stats`, `diff`, `convert`, `average` and `save` that runs on Dask's workers.
+
+    `scheduler` is an address, a cluster object or a `distributed.Client`, which is left open.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        try:
+            import distributed
+        except ImportError as error:
+            raise errors.MissingPackageError(INSTALL) from error
+        if not scheduler:  # Dask would start a cluster of its own.
+            raise errors.InvalidArgumentError("give the scheduler's address, such as tcp://10.0.0.5:8786.")
+        self._owns_client = not isinstance(scheduler, distributed.Client)
+        self._address = redact(scheduler) if isinstance(scheduler, str) else None
+        self.client = scheduler
+        if self._owns_client:
+            with self._failures():
+                self.client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+
+    @property
+    def threads(self) -> int:
+        with self._failures():
+            return sum(self.client.nthreads().values())
+
+    def __call__(self, work: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterator[Result]:
+        """The results in order. A task whose worker dies is run again by Dask, and counted once."""
+        if not tasks:
+            return
+        packed, files = pack(work)
+        threads = max(self.threads, 1)
+        size = min(max(1, len(tasks) // (threads * _GROUPS_AHEAD)), MAX_GROUP)
+        groups = (Parcel(pickle.dumps(tasks[at : at + size])) for at in range(0, len(tasks), size))
+        ahead: deque[Any] = deque()
+        try:
+            with self._failures():
+                # As a task's result rather than scattered data, so that Dask can make it again if it is lost.
+                parcel = self.client.submit(_same, Parcel(packed), key=new_key("work"))
+                for number, group in enumerate(groups):
+                    ahead.append(
+                        self.client.submit(_run, parcel, group, key=new_key("run"), priority=-number)
+                    )
+                    if len(ahead) > threads * _GROUPS_AHEAD:
+                        yield from _outcome(ahead.popleft().result(), files)
+                while ahead:
+                    yield from _outcome(ahead.popleft().result(), files)
+        finally:
+            with suppress(Exception):
+                self._stop(list(ahead))
+
+    def _stop(self, futures: list[Any]) -> None:
+        """Dask cannot interrupt a task. One that outlived a failure would write after the cleaning up."""
+        if futures:
+            running = {key for keys in self.client.processing().values() for key in keys}
+            self.client.cancel([future for future in futures if future.key not in running])
+            for future in futures:
+                if future.key in running:
+                    future.exception()
+
+    def close(self) -> None:
+        if self._owns_client:
+            self.client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        from concurrent.futures import CancelledError
+
+        from distributed import KilledWorker
+
+        try:
+            yield
+        except errors.Error:
+            raise
+        except KilledWorker:
+            reason = "a task's workers died each time it ran. They may need more memory, or fewer threads."
+            raise errors.ResourceExhaustedError(reason, path=self._address) from None
+        except (OSError, CancelledError) as error:
+            reason = f"the Dask scheduler cannot be reached ({redact(str(error))}). Check the address."
+            raise errors.UnavailableError(reason, path=self._address) from None
+        except ValueError as error:
+            if isinstance(self.client, str):
+                reason = (
+                    f"it is not a scheduler's address, such as tcp://10.0.0.5:8786 ({redact(str(error))})."
+                )
+                raise errors.InvalidArgumentError(reason, path=self._address) from None
+            raise
+
+
+def _same(parcel: Parcel) -> Parcel:
+    return parcel
+
+
+def _run(parcel: Parcel, group: Parcel) -> bytes:
+    try:
+        work = _open_on_worker(parcel)
+        # Kept until the next group has its own, so that an archive which they refer to is unpacked once.
+        parcel.recent = tasks = pickle.loads(group.packed)
+        outcome: Any = [work(task) for task in tasks]
+    except errors.Error as error:
+        outcome = error  # An answer like any other, and nothing for the worker's log.
+    return dump(outcome, parcel.files)
+
+
+def _open_on_worker(parcel: Parcel) -> Any:
+    try:
+        return parcel.open()
+    except errors.MissingFileError as error:
+        reason = "a worker cannot find it. Use a URL, or a folder that all workers have at the same path."
+        raise errors.MissingFileError(reason, path=error.path) from None
+
+
+def _outcome(dumped: bytes, files: list[StoredFile]) -> Any:
+    outcome = load(dumped, files)
+    if isinstance(outcome, errors.Error):
+        raise outcome
+    return outcome
