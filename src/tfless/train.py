@@ -18,6 +18,7 @@ from tfless.proto.schema import Message
 from tfless.resolve import resolve
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions
+from tfless.tensors.bulk import collector_paused
 from tfless.tensors.pieces import Spec
 
 __all__ = [
@@ -71,6 +72,7 @@ def load_checkpoint(
     return CheckpointReader(_find_latest(ckpt_dir_or_file, storage_options))
 
 
+@collector_paused()
 def list_variables(
     ckpt_dir_or_file: PathLike, *, storage_options: StorageOptions = None
 ) -> list[tuple[str, list[int]]]:
@@ -104,9 +106,13 @@ def get_checkpoint_state(
     if found is not None:
         latest = found.model_checkpoint_path
         has_moved = _has_moved(folder, latest)
-        found.model_checkpoint_path = _usable_path(folder, latest, has_moved)
         paths = found.all_model_checkpoint_paths
-        paths[:] = [_usable_path(folder, path, has_moved) for path in paths]
+        try:
+            found.model_checkpoint_path = _usable_path(folder, latest, has_moved)
+            paths[:] = [_usable_path(folder, path, has_moved) for path in paths]
+        except ValueError:
+            reason = "a CheckpointState holds only UTF-8 paths. Use latest_checkpoint, or rename the folder."
+            raise InvalidArgumentError(reason, path=str(folder)) from None
     return found
 
 

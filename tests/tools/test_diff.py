@@ -33,7 +33,7 @@ def test_kinds():
         ("new", "added", None, None, None),
         ("shape", "reshaped", None, None, None),
         ("type", "retyped", 0, 0, 0),
-        ("value", "changed", 2, 1, 1 / 3),
+        ("value", "changed", 2, 1, pytest.approx(1 / 3)),
         ("words", "changed", 1, None, None),
     ]
 
@@ -51,6 +51,8 @@ def test_kinds():
         (np.nan, 1.0, np.inf),
         (np.inf, -np.inf, np.inf),
         (0.0, -0.0, 0),
+        (np.float32(0), np.float32(-0.0), 0),
+        (np.float32(2**127), np.float32(-(2**127)), 2**128),
         (1j, 2j, 1),
         (complex(np.nan, 1), complex(np.nan, 2), np.inf),
     ],

@@ -14,11 +14,13 @@ ARRAYS = {
     "normal": rng.normal(size=2_500_000).astype(np.float32),
     "offset": 1e9 + rng.normal(size=200_000),
     "growing": np.geomspace(1e-30, 1e30, 300_000),
+    "narrow": np.float32(1e7) + rng.integers(0, 5, 600_000).astype(np.float32),
+    "minute": rng.normal(size=1000).astype(np.float32) * np.float32(1e-42),
     "half": rng.normal(size=1000).astype(np.float16),
     "bytes": rng.integers(-128, 128, 100_000, dtype=np.int8),
     "flags": rng.random(100) < 0.3,
-    "constant": np.full(200_000, 0.1),
-    "zeros then ones": np.repeat(np.float32([0, 1]), 100_000),
+    "constant": np.full(600_000, 0.1),
+    "zeros then ones": np.repeat(np.float32([0, 1]), 300_000),
     "holes": np.array([1, np.nan, 0, -np.inf, -0.0, np.inf, 3] * 20_000),
 }
 
@@ -41,7 +43,7 @@ def test_against_numpy(name):
 def test_extremes():
     largest = np.finfo(np.float64).max
     arrays = {
-        "wide": np.repeat([-largest, largest], 70_000),
+        "wide": np.repeat([-largest, largest], 270_000),
         "tiny": [5e-324, -5e-324],
         "int": np.uint64([2**64 - 1, 2**64 - 2]),
         "nan": [np.nan],

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tfless.errors import TruncatedError
+from tfless.errors import DataLossError, TruncatedError
 
 
 class Tuning(NamedTuple):
@@ -53,7 +53,9 @@ class Source(ABC):
     def scan(self, offset: int, size: int) -> Iterator[memoryview]:
         """A range in consecutive parts. Each is valid only until the next is asked for."""
         self.require(offset + size)
-        buffer = memoryview(bytearray(min(size, self.tuning.request)))
+        length = min(size, self.tuning.request)
+        # A large allocation starts 16 bytes into a page; tensors/memory.py says why to keep clear of that.
+        buffer = memoryview(bytearray(48 + length))[48:]
         for start in range(0, size, self.tuning.request):
             part = buffer[: size - start]
             self.read_into(offset + start, part)
@@ -71,6 +73,10 @@ class Source(ABC):
     def map(self) -> memoryview | None:
         """The whole file as read-only memory that outlives `close`, or None where that needs a copy."""
         return None
+
+    def has_changed(self) -> bool:
+        """Whether the file was written over in place since it was opened, where reads would not notice."""
+        return False
 
     def pin(self) -> None:  # noqa: B027
         """Hold on to the file as it is now, if that is cheap, in case it is replaced before it is read."""
@@ -144,6 +150,9 @@ class Window(Source):
         whole = self._source.map()
         return None if whole is None else whole[self._offset : self._offset + self._size]
 
+    def has_changed(self) -> bool:
+        return self._source.has_changed()
+
 
 class SourceIO(io.RawIOBase):
     """A source as a seekable file, for libraries that want one. Use one a thread."""
@@ -179,6 +188,10 @@ class SourceIO(io.RawIOBase):
             self._source.read_into(self._position, wanted)
         self._position += len(wanted)
         return len(wanted)
+
+
+def changed(name: str) -> DataLossError:
+    return DataLossError("the file changed after it was opened. Open it again.", path=name)
 
 
 def truncated(name: str, size: int, needed: int) -> TruncatedError:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tfless.errors import Error, UnavailableError
 from tfless.storage.source import Window
+from tfless.tensors.bulk import collector_paused
 from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import Mapper
@@ -18,6 +19,7 @@ class Audit(NamedTuple):
     problems: list[Error]  # At most one for each tensor.
 
 
+@collector_paused()
 def audit(
     file: StoredFile,
     *,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from tfless.dtypes import DType
 from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, TensorNotFoundError
 from tfless.storage.source import LOCAL
+from tfless.tensors.bulk import collector_paused
 from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Region, Shape, Spec
 from tfless.tensors.roles import Role, Roles, roles_from_names
@@ -80,6 +81,7 @@ class TensorFile(Mapping[str, "Array"]):
     def __init__(self, path: str) -> None:
         self.path = path
         self.closed = False
+        self._listed_specs: Mapping[str, Spec] = {}
         self.metadata: Mapping[str, str] = {}  # Free text, as in a safetensors header.
 
     # For users.
@@ -105,6 +107,7 @@ class TensorFile(Mapping[str, "Array"]):
 
         return LazyTensor(self, name)
 
+    @collector_paused()
     def load(self, names: Iterable[str] | None = None, *, mmap: bool = False) -> dict[str, Array]:
         """Many tensors at once, on all cores. With `mmap`, read-only views of the file where possible."""
         self._require_open()
@@ -148,16 +151,17 @@ class TensorFile(Mapping[str, "Array"]):
         return sorted(self._names())
 
     def spec(self, name: str) -> Spec:
-        found = self._find(name) if isinstance(name, str) else None
+        found = (self._listed_specs.get(name) or self._find(name)) if isinstance(name, str) else None
         if found is None:
             raise self._not_found(name)
         return found
 
-    def specs(self) -> dict[str, Spec]:
+    def specs(self) -> Mapping[str, Spec]:
         """Every tensor's Spec, sorted by name."""
-        return {name: self.spec(name) for name in self.names}
+        self._listed_specs = self._listed_specs or self._all_specs()
+        return self._listed_specs
 
-    def intact_specs(self) -> tuple[dict[str, Spec], list[Error]]:
+    def intact_specs(self) -> tuple[Mapping[str, Spec], list[Error]]:
         """The Specs that can be had from a damaged file, and what stands in the way of the rest."""
         with suppress(Error):
             return self.specs(), []
@@ -238,6 +242,9 @@ class TensorFile(Mapping[str, "Array"]):
 
     @abstractmethod
     def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]: ...
+
+    def _all_specs(self) -> Mapping[str, Spec]:
+        return {name: self.spec(name) for name in self.names}
 
     def _map(self, names: Sequence[str]) -> dict[str, Array]:
         return {}

@@ -11,9 +11,6 @@ from tfless import dtypes
 from tfless.errors import InvalidArgumentError, MissingPackageError, UnimplementedError
 from tfless.tensors.file import TensorFile
 from tfless.tensors.pieces import Array
-from tfless.tensors.read import alignment
-
-_JAX_ALIGNMENT = 64
 
 
 def load_into(framework: str, file: TensorFile, names: Iterable[str] | None, mmap: bool) -> dict[str, Any]:
@@ -24,12 +21,8 @@ def load_into(framework: str, file: TensorFile, names: Iterable[str] | None, mma
         module = import_module(framework)
     except ImportError as error:
         raise MissingPackageError(f"framework={framework!r} needs: pip install {framework}") from error
-    token = alignment.set(_JAX_ALIGNMENT if framework == "jax" else 0)
-    try:
-        # PyTorch has no read-only tensors, and writing to a map would kill the process.
-        tensors = file.load(names, mmap=mmap and framework != "torch")
-    finally:
-        alignment.reset(token)
+    # PyTorch has no read-only tensors, and writing to a map would kill the process.
+    tensors = file.load(names, mmap=mmap and framework != "torch")
     for name, array in tensors.items():
         try:
             if array.dtype != object:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -45,7 +45,11 @@ class Ledger:
     def __init__(self) -> None:
         # Keyed by text rather than by object, so that ledgers from other processes merge.
         self._accounts: dict[tuple[str, int, int, int], Account] = {}
-        self.flushed: Counter[str] = Counter()  # How many of each tensor's values a cast turned to zero.
+
+    @cached_property
+    def flushed(self) -> Counter[str]:
+        """How many of each tensor's values a cast turned to zero."""
+        return Counter()
 
     def account(self, piece: Piece, tensor: str, explain: Explain) -> Account:
         """The account for the checksum of `piece`, which must have one."""
@@ -67,7 +71,7 @@ class Ledger:
     def excuse_passed(self) -> None:
         """Drop the spans that have passed since their file was opened."""
         for key, account in list(self._accounts.items()):
-            if key[1:] in _passed.get(account.source, ()):
+            if key[1:] in _passed.get(account.source, ()) and not account.source.has_changed():
                 del self._accounts[key]
 
     def settle(self, mapper: Mapper | None = None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -19,6 +20,7 @@ Shape = tuple[int, ...]
 # The wanted indices of each axis, ascending.
 Region = tuple[range, ...]
 
+BIG_ENDIAN_HOST = sys.byteorder == "big"
 MAX_RANK = 32  # The most that every supported NumPy can hold.
 
 
@@ -80,6 +82,10 @@ class Piece(NamedTuple):
     start: Shape | None = None  # None: the origin.
     shape: Shape | None = None  # None: the tensor's.
     order: Shape | None = None  # Raw pieces: the axes from slowest to fastest. None: C order.
+
+
+# A whole tensor of plain elements in this machine's order: its source, offset, CRC-32C and Spec.
+SimplePiece = tuple[Source, int, int | None, Spec]
 
 
 def whole(shape: Shape) -> Region:

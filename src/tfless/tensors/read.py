@@ -7,10 +7,8 @@ threads read straight into the result, entering their CRCs in a ledger.
 from __future__ import annotations
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,35 +18,19 @@ from tfless.errors import Error, ResourceExhaustedError, TruncatedError
 from tfless.storage.source import BytesSource, Source, Window
 from tfless.tensors.crc import crc32c, crc_function
 from tfless.tensors.ledger import Account, Ledger, mismatch
-from tfless.tensors.pieces import Array, Piece, Region, Shape, Spec, whole
+from tfless.tensors.memory import allocate, scratch
+from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Piece, Region, Spec, whole
 from tfless.tensors.runs import Run, Wanted, group_runs, run_limit
 from tfless.tensors.threads import gather, thread_count
+from tfless.tensors.tiles import Tiles
 from tfless.tensors.windows import Extent, extents, intersect, take
 
 if TYPE_CHECKING:
     from tfless.tensors.file import Part
     from tfless.tensors.stored import StoredFile
 
-_BIG_ENDIAN_HOST = sys.byteorder == "big"
 # Below this mean size, a run's time goes on Python steps, and a second thread would only fight for the GIL.
 _TINY_PIECE = 32 << 10
-# Each map holds a file descriptor for as long as its arrays live.
-MAX_MAPPED_FILES = 256
-# Set by a caller that hands large results to a framework which adopts only aligned memory.
-alignment = ContextVar("alignment", default=0)
-
-
-def allocate(spec: Spec, shape: Shape) -> Array:
-    try:
-        if (boundary := alignment.get()) and not spec.dtype.is_object:
-            size = math.prod(shape) * spec.dtype.size
-            memory = np.empty(size + boundary, np.uint8)
-            return np.ndarray(shape, spec.dtype.numpy, memory, -memory.ctypes.data % boundary)
-        return np.empty(shape, spec.dtype.numpy)
-    except MemoryError:
-        raise ResourceExhaustedError(
-            f"an array of shape {list(shape)} does not fit in memory. Read it in slices with `lazy`."
-        ) from None
 
 
 def byte_view(array: Array) -> memoryview:
@@ -57,9 +39,9 @@ def byte_view(array: Array) -> memoryview:
 
 
 def read_parts(file: StoredFile, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
-    plan = _Plan(file, ledger, len(parts))
+    plan = _Plan(file, ledger, len(parts), threaded)
     plan.add(parts)
-    plan.run(threaded)
+    plan.run()
     return plan.results
 
 
@@ -77,13 +59,18 @@ def map_tensors(file: StoredFile, names: Sequence[str]) -> dict[str, Array]:
         except Error as error:
             raise file.explain(error.about(tensor=name)) from None
         if piece.source not in maps:
-            memory = piece.source.map() if len(maps) < MAX_MAPPED_FILES else None
+            memory = piece.source.map()
             maps[piece.source] = None if memory is None else BytesSource(memory, piece.source.name)
         if mapped := maps[piece.source]:
             # Unlike np.ndarray, np.frombuffer keeps the map from being closed under the array.
             data = np.frombuffer(mapped.map(), dtype.numpy, piece.size // dtype.size, piece.offset)
             views[name] = data.reshape(shape)
-            if file.verifies and piece.crc is not None:
+            is_small = piece.span is None and piece.size < _TINY_PIECE  # Too small to repay an account.
+            if (
+                file.verifies
+                and piece.crc is not None
+                and not (is_small and crc32c(byte_view(data), 0) == piece.crc)
+            ):
                 ledger.account(Piece(mapped, *piece[1:]), name, file.explain)
     ledger.settle()
     return views
@@ -92,40 +79,44 @@ def map_tensors(file: StoredFile, names: Sequence[str]) -> dict[str, Array]:
 def _is_plain(piece: Piece) -> bool:
     """Whether the piece is the whole tensor, in this machine's order."""
     return (
-        piece.shape is None
-        and piece.order is None
-        and piece.big_endian == _BIG_ENDIAN_HOST
-        and piece.size > 0
+        piece.shape is None and piece.order is None and piece.big_endian == BIG_ENDIAN_HOST and piece.size > 0
     )
 
 
 class _Plan:
     """The work for one call: gathered first, so that it can be merged, split and shared out."""
 
-    def __init__(self, file: StoredFile, ledger: Ledger, count: int) -> None:
+    def __init__(self, file: StoredFile, ledger: Ledger, count: int, threaded: bool) -> None:
         self.results: list[Any] = [None] * count
         self._file = file
         self._ledger = ledger
-        # Members are (start, end, piece, tensor name, spec, index in the results).
+        self._threaded = threaded  # If not, a streaming tool is reading, and soon drops the results.
+        # Members are (start, end, CRC, tensor name, Spec, index in the results, Piece unless it is simple).
         self._small: dict[Source, list[Wanted]] = defaultdict(list)
         self._large: list[tuple[str, Spec, Piece, Region, Array]] = []
         self._tasks: list[tuple[str | None, Callable[[], None]]] = []
 
     def add(self, parts: Sequence[Part]) -> None:
-        layout, verifies, small = self._file.layout, self._file.verifies, self._small
-        for index, (name, region) in enumerate(parts):
-            spec, pieces = layout(name)
-            if region is None and len(pieces) == 1 and _is_plain(piece := pieces[0]):
-                source, start, size, _, span = piece[:5]
-                if span and verifies:
-                    start, size = span[:2]
-                if size <= (run_limit(source) if span else source.tuning.request):
-                    small[source].append((start, start + size, piece, name, spec, index))
-                    continue
-            try:
-                self._add_large(index, name, spec, pieces, region)
-            except Error as error:
-                raise self._file.explain(error.about(tensor=name)) from None
+        small, limit = self._small, self._file.tuning.request
+        simple_pieces = self._file.simple_pieces([name for name, _ in parts])
+        for index, ((name, region), simple) in enumerate(zip(parts, simple_pieces, strict=True)):
+            if simple and region is None and simple[3].nbytes <= limit:
+                source, start, crc, spec = simple
+                small[source].append((start, start + spec.nbytes, crc, name, spec, index, None))
+            else:
+                self._add_part(index, name, region)
+
+    def _add_part(self, index: int, name: str, region: Region | None) -> None:
+        spec, pieces = self._file.layout(name)
+        if region is None and len(pieces) == 1 and _is_plain(piece := pieces[0]):
+            start, size = piece.span[:2] if piece.span and self._file.verifies else (piece.offset, piece.size)
+            if size <= (run_limit(piece.source) if piece.span else piece.source.tuning.request):
+                self._small[piece.source].append((start, start + size, piece.crc, name, spec, index, piece))
+                return
+        try:
+            self._add_large(index, name, spec, pieces, region)
+        except Error as error:
+            raise self._file.explain(error.about(tensor=name)) from None
 
     def _add_large(
         self, index: int, name: str, spec: Spec, pieces: Sequence[Piece], region: Region | None
@@ -134,7 +125,7 @@ class _Plan:
         shape = tuple(map(len, region))
         origin = (0,) * len(shape)
         met = []
-        for piece in pieces:
+        for piece in pieces.near(region) if isinstance(pieces, Tiles) else pieces:
             meeting = intersect(
                 region, piece.start or origin, spec.shape if piece.shape is None else piece.shape
             )
@@ -149,7 +140,7 @@ class _Plan:
             if piece.decoder and piece.size < math.prod(stored_shape):
                 # Under a byte an element may be a false claim: let the decoder object before we allocate.
                 piece.decoder.check(_stored(piece), spec.dtype, stored_shape)
-        result = self.results[index] = allocate(spec, shape)
+        result = self.results[index] = allocate(spec, shape, is_transient=not self._threaded)
         for piece, placed, inside in met:
             target = take(result, placed)
             if piece.decoder:
@@ -173,9 +164,9 @@ class _Plan:
         shape = spec.shape if piece.shape is None else piece.shape
         return piece.decoder.decode(stored, spec.dtype, shape, self._file.verifies)
 
-    def run(self, threaded: bool) -> None:
+    def run(self) -> None:
         tuning = self._file.tuning
-        threads = thread_count(tuning.threads) if threaded else 1
+        threads = tuning.threads if self._threaded else 1
         tiny = []
         for source, wanted in self._small.items():
             for run in group_runs(source, wanted):
@@ -187,7 +178,7 @@ class _Plan:
             self._tasks.append((None, partial(self._read_runs, tiny)))
         if self._large:
             total = sum(target.nbytes for *_, target in self._large)
-            step = min(tuning.task, max(2 * tuning.request, -(-total // threads)))
+            step = min(tuning.task, max(2 * tuning.request, -(-total // thread_count(threads))))
             for job in self._large:
                 self._add_extents(*job, step)
         gather(self._perform, self._tasks, threads)
@@ -198,6 +189,9 @@ class _Plan:
             task[1]()
         except Error as error:
             raise self._file.explain(error.about(tensor=task[0])) from None
+        except MemoryError:
+            reason = "the values do not fit in memory. Read fewer tensors at a time."
+            raise ResourceExhaustedError(reason, path=self._file.path, tensor=task[0]) from None
 
     def _add_extents(
         self, name: str, spec: Spec, piece: Piece, region: Region, target: Array, step: int
@@ -205,7 +199,7 @@ class _Plan:
         checked = self._file.verifies and piece.crc is not None
         account = self._ledger.account(piece, name, self._file.explain) if checked else None
         width = spec.dtype.size // (2 if spec.dtype.is_complex else 1)
-        swap = width if piece.big_endian != _BIG_ENDIAN_HOST and width > 1 else 0
+        swap = width if piece.big_endian != BIG_ENDIAN_HOST and width > 1 else 0
         shape = spec.shape if piece.shape is None else piece.shape
         batch: list[Extent] = []
         size = 0
@@ -224,19 +218,20 @@ class _Plan:
             source, first = run.source, run.start
             data = _fetch(run)
             passed = None
-            for start, end, piece, name, spec, index in run.members:
-                _, offset, size, crc, span, _, decoder = piece[:7]
+            for start, end, crc, name, spec, index, piece in run.members:
+                stored = data[start - first : end - first]
+                span = piece and piece.span
                 if verifies and crc is not None and (span is None or (span, crc) != passed):
-                    function = crc_function(span.is_zip) if span else crc32c
-                    if function(data[start - first : end - first], 0) != crc:
+                    if (crc_function(span.is_zip) if span else crc32c)(stored, 0) != crc:
                         raise mismatch(source, start, end - start).about(tensor=name)
-                    passed = span, crc
-                if decoder is None:
-                    results[index] = ndarray(spec.shape, spec.dtype.numpy, data, offset - first).copy()
+                    passed = span and (span, crc)
+                if span:
+                    stored = data[piece.offset - first : piece.offset - first + piece.size]
+                if piece is None or piece.decoder is None:
+                    results[index] = ndarray(spec.shape, spec.dtype.numpy, stored).copy()
                     continue
                 try:
-                    stored = BytesSource(data[offset - first : offset - first + size], source.name)
-                    results[index] = self._decode(spec, piece, stored)
+                    results[index] = self._decode(spec, piece, BytesSource(stored, source.name))
                 except Error as error:
                     raise error.about(path=source.name, tensor=name) from None
 
@@ -250,7 +245,7 @@ def _copy_region(target: Array, region: Region, decoded: Array) -> None:
 
 
 def _fetch(run: Run) -> memoryview:
-    data = np.empty(run.end - run.start, np.uint8).data
+    data = scratch(run.end - run.start).data
     try:
         run.source.read_into(run.start, data)
     except TruncatedError as error:
@@ -265,7 +260,7 @@ def _read_extents(source: Source, batch: list[Extent], account: Account | None, 
     function = crc_function(account.is_zip) if account else None
     request = source.tuning.request
     for offset, size, target, strides in batch:
-        data = byte_view(target) if strides is None else np.empty(size, np.uint8).data
+        data = byte_view(target) if strides is None else scratch(size).data
         crc = 0
         for start in range(0, size, request):
             part = data[start : start + request]

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from tfless.errors import DataLossError, Error
-from tfless.storage.source import Source
+from tfless.errors import Error
+from tfless.storage.source import Source, changed
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.ledger import Ledger
-from tfless.tensors.pieces import Array, Piece, Spec
+from tfless.tensors.pieces import Array, Piece, SimplePiece, Spec
 
 # A copy is checked against this much of each end of the first file: all of nearly every V2 index.
 FINGERPRINT_BYTES = 2 << 20
@@ -37,6 +37,10 @@ class StoredFile(TensorFile):
             return spec, self._pieces(name, spec)
         except Error as error:
             raise self.explain(error.about(tensor=name)) from None
+
+    def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
+        """Hook: a short cut past `layout` for files of very many tensors. None where it does not apply."""
+        return [None] * len(names)
 
     def explain(self, error: Error) -> Error:
         """Hook: the error to raise for a failed read, with whatever more the format can tell of the cause."""
@@ -75,7 +79,10 @@ class StoredFile(TensorFile):
     def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
         from tfless.tensors.read import read_parts
 
-        return read_parts(self, parts, ledger, threaded)
+        arrays = read_parts(self, parts, ledger, threaded)
+        if not self.has_checksums and self.sources[0].has_changed():
+            raise changed(self.path)
+        return arrays
 
     def _map(self, names: Sequence[str]) -> dict[str, Array]:
         from tfless.tensors.read import map_tensors
@@ -87,5 +94,5 @@ def _reopened(reopen: Callable[[], StoredFile], fingerprint: tuple[int, int]) ->
     file = reopen()
     if file._fingerprint != fingerprint:
         file.close()
-        raise DataLossError("the file changed after it was opened. Open it again.", path=file.path)
+        raise changed(file.path)
     return file

@@ -20,7 +20,7 @@ from tfless.tensors.threads import Mapper
 from tfless.tools.summary import widen
 
 Kind = Literal["added", "removed", "reshaped", "retyped", "changed"]
-_BLOCK = 1 << 16  # Elements at a time, so that the temporary arrays stay in the processor's cache.
+_BLOCK = 1 << 18  # Elements at a time, so that the temporary arrays stay in the processor's cache.
 
 
 class Gap(NamedTuple):
@@ -153,7 +153,7 @@ def _compare(a: Array, b: Array, atol: float, rtol: float) -> Gap:
 
 
 def _same_bytes(a: Array, b: Array) -> bool:
-    if a.nbytes < _BLOCK:
+    if a.nbytes < 1 << 16:
         return a.tobytes() == b.tobytes()
     word = np.uint64 if a.nbytes % 8 == 0 else np.uint8
     x, y = (np.frombuffer(byte_view(np.ascontiguousarray(array)), word) for array in (a, b))
@@ -165,6 +165,17 @@ def _compare_block(a: Array, b: Array, atol: float, rtol: float) -> Gap:
         # The larger minus the smaller is exact once it wraps into the unsigned type.
         gaps = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
         return _measure(gaps, np.maximum(np.abs(a.astype(float)), np.abs(b.astype(float))), atol, rtol)
+    if a.dtype == b.dtype == np.float32:
+        sizes = np.abs(a)
+        np.maximum(sizes, np.abs(b), out=sizes)
+        if sizes.max() < 1e38:  # No NaN, no Inf and no overflow: the usual case needs no widening.
+            gaps = a - b
+            gap = _measure(np.abs(gaps, out=gaps), sizes, atol, rtol)
+            return (
+                gap
+                if atol or rtol
+                else gap._replace(count=int(np.count_nonzero(a.view("u4") != b.view("u4"))))
+            )
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     x, y = a.astype(wide), b.astype(wide)
     gaps, sizes = np.abs(x - y), np.maximum(np.abs(x), np.abs(y))
@@ -193,4 +204,6 @@ def _alike(x: Array, y: Array, test: Any) -> Array:
 
 def _measure(gaps: Array, sizes: Array, atol: float, rtol: float) -> Gap:
     count = np.count_nonzero(gaps > atol + rtol * sizes if rtol else gaps > atol)
-    return Gap(int(count), gaps.max().item(), float(np.fmax.reduce(gaps / sizes, initial=0)))
+    return Gap(
+        int(count), gaps.max().item(), float(np.fmax.reduce(np.divide(gaps, sizes, out=sizes), initial=0))
+    )

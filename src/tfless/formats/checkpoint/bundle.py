@@ -11,6 +11,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 
 from tfless import dtypes
 from tfless.errors import DataLossError, Error, UnavailableError, UnimplementedError
@@ -24,10 +25,12 @@ from tfless.formats.checkpoint.table import Table, unmask
 from tfless.proto.schema import Message, message_class, parse
 from tfless.storage.source import Source, Window
 from tfless.tensors.file import Followup, Label
-from tfless.tensors.pieces import Piece, Spec, make_spec
+from tfless.tensors.pieces import BIG_ENDIAN_HOST, Piece, SimplePiece, Spec, make_spec
 from tfless.tensors.roles import Roles, roles_from_names
 from tfless.tensors.stored import StoredFile
+from tfless.tensors.tiles import Tiles
 
+_PLACE = attrgetter("shard_id", "offset", "size", "crc32c")
 _PINNED_SHARDS = 32
 # Past this many look-ups, parsing the whole index once is cheaper than searching it again and again.
 _SEARCHES_PER_BLOCK = 200
@@ -47,6 +50,7 @@ class Bundle(StoredFile):
         self._specs: dict[bytes, Spec] = {}
         self._partitions: dict[str, list[Piece]] = {}
         self._shards: dict[int, Source] = {}
+        self._shards_by_name: dict[str | None, Source] = {}
         self._parse_entry = message_class("checkpoint", "BundleEntryProto").FromString
         try:
             fields = parse("checkpoint", "BundleHeaderProto", header)
@@ -121,7 +125,7 @@ class Bundle(StoredFile):
         except Error as error:
             raise error.about(path=self._table.source.name, tensor=name) from None
 
-    def specs(self) -> dict[str, Spec]:
+    def _all_specs(self) -> dict[str, Spec]:
         entries, known = self._names(), self._specs.get
         return {
             name: known(entry[: 4 + entry[3]] if len(entry := entries[name]) > 3 else b"") or self.spec(name)
@@ -151,20 +155,25 @@ class Bundle(StoredFile):
 
     # The data.
 
-    def layout(self, name: str) -> tuple[Spec, Sequence[Piece]]:
-        # The common case in one step, as `load` may come here for 500,000 tensors.
-        entry = self._entries and self._entries.get(name)
-        if entry and len(entry) > 3 and (spec := self._specs.get(entry[: 4 + entry[3]])) and spec.nbytes:
-            try:
-                fields = self._parse_entry(entry)
-                shard, offset = self._shards[fields.shard_id], fields.offset
-            except Exception:  # The general path says what is wrong.
-                return super().layout(name)
-            if fields.size == spec.nbytes and offset >= 0:
-                return spec, (
-                    Piece(shard, offset, spec.nbytes, unmask(fields.crc32c), None, self._big_endian),
-                )
-        return super().layout(name)
+    def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
+        if self._entries is None or self._big_endian != BIG_ENDIAN_HOST:
+            return super().simple_pieces(names)
+        if self._partitions and all(map(self._partitions.__contains__, names)):  # Their entries are long.
+            return super().simple_pieces(names)
+        known, spec_of, shard_of = self._specs.get, self._spec, self._shard
+        shards = self._shards
+        try:
+            entries = list(map(self._entries.__getitem__, names))
+            places = map(_PLACE, map(self._parse_entry, entries))
+            return [
+                (shards.get(shard) or shard_of(shard), offset, unmask(crc), spec)
+                if (spec := known(entry[: 4 + entry[3]]) or spec_of(name, entry)).dtype.size
+                and size == spec.nbytes > 0 <= offset
+                else None
+                for name, entry, (shard, offset, size, crc) in zip(names, entries, places, strict=True)
+            ]
+        except Exception:  # An unknown name or a bad entry: `layout` will say which.
+            return super().simple_pieces(names)
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
         if known := self._partitions.get(name):
@@ -180,7 +189,7 @@ class Bundle(StoredFile):
             return known
         slices = [read_slice(to_key(name), spec.shape, proto) for proto in fields.slices]
         check_cover(spec.shape, slices)
-        pieces = []
+        pieces = Tiles()
         for part in slices:
             entry = self._slice_entries.get(part.key) or self._search(part.key)
             if entry is None:
@@ -215,11 +224,12 @@ class Bundle(StoredFile):
             if not 0 <= number < self._shard_count:
                 raise DataLossError(f"the index puts it in data file {number} of {self._shard_count}.")
             opened = self.files.data_file(number, self._shard_count).open()
-            self.sources.append(self._shards.setdefault(number, opened))
+            shard = self._shards_by_name.setdefault(opened.name, opened)
+            self.sources.append(self._shards.setdefault(number, shard))
         return self._shards[number]
 
     def explain(self, error: Error) -> Error:
-        shard = next((shard for shard in self.sources[1:] if shard.name == error.path), None)
+        shard = self._shards_by_name.get(error.path)
         return super().explain(error) if shard is None else self._diagnosis.explain(error, shard)
 
     @cached_property
