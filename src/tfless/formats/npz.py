@@ -59,6 +59,7 @@ class NpzFile(StoredFile):
         try:
             with zipfile.ZipFile(SourceIO(source)) as archive:
                 members = [member for member in archive.infolist() if not member.is_dir()]
+                _check_count(source, archive)
         except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
             reason = f"the npz file is truncated or damaged ({error}). Fetch it again."
             raise DataLossError(reason, path=source.name) from error
@@ -66,30 +67,56 @@ class NpzFile(StoredFile):
         if len(self._members) != len(members):
             raise DataLossError("a name occurs twice in the archive.", path=source.name)
         self._described: dict[str, tuple[Spec, Piece]] = {}
+        self._has_sound_names = False
 
     def _names(self) -> Iterable[str]:
         return self._members
 
     def _find(self, name: str) -> Spec | None:
-        if name in self._members and name not in self._described:
+        if name not in self._members:
+            self._check_names()
+            return None
+        if name not in self._described:
             try:
                 self._described[name] = _describe(self.sources[0], self._members[name])
             except Error as error:
                 raise error.about(path=self.path, tensor=name) from None
-        return self._described[name][0] if name in self._members else None
+        return self._described[name][0]
+
+    def _check_names(self) -> None:
+        """Before a name is called absent: no checksum covers the directory, so it may be garbled there."""
+        for member in () if self._has_sound_names else self._members.values():
+            _content_start(self.sources[0], member)
+        self._has_sound_names = True
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
         return (self._described[name][1],)
 
 
+def _check_count(source: Source, archive: zipfile.ZipFile) -> None:
+    """zipfile ignores the count in the end record, and a damaged length makes it skip members."""
+    end = source.read(source.size - len(archive.comment) - 22, 12)
+    count = int.from_bytes(end[10:], "little")
+    if end.startswith(b"PK\x05\x06") and count not in (0xFFFF, len(archive.infolist()) & 0xFFFF):
+        raise zipfile.BadZipFile(f"its directory lists {len(archive.infolist()):,} of {count:,} members")
+
+
+def _content_start(source: Source, member: zipfile.ZipInfo) -> int:
+    """Where a member's bytes start, after a header that must repeat its name."""
+    local = source.read(max(member.header_offset, 0), 30)
+    flags, name_size, extra_size = struct.unpack("<6xH18xHH", local)
+    if local.startswith(b"PK\x03\x04") and member.header_offset >= 0:
+        name = source.read(member.header_offset + 30, name_size)
+        if name.decode("utf-8" if flags & 0x800 else "cp437", "replace") == member.orig_filename:
+            return int(member.header_offset + 30 + name_size + extra_size)
+    reason = f"the archive's directory is damaged: it has {member.filename!r} where no such member is."
+    raise DataLossError(f"{reason} Fetch the file again.", path=source.name)
+
+
 def _describe(source: Source, member: zipfile.ZipInfo) -> tuple[Spec, Piece]:
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
         raise UnimplementedError("it is encrypted, or compressed in a way that NumPy does not write.")
-    local = source.read(max(member.header_offset, 0), 30)
-    name_size, extra_size = struct.unpack("<HH", local[26:])
-    start, size = member.header_offset + 30 + name_size + extra_size, member.compress_size
-    if not local.startswith(b"PK\x03\x04") or member.header_offset < 0:
-        raise DataLossError("the archive's directory points at no member.")
+    start, size = _content_start(source, member), member.compress_size
     is_deflated = member.compress_type == zipfile.ZIP_DEFLATED
     head = source.read(start, min(size, _MAX_HEADER))
     header = _parse_header(_header_bytes(next(_inflate([head]), b"") if is_deflated else head))
