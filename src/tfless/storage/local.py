@@ -12,12 +12,14 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from tfless.errors import DataLossError, Error, InvalidArgumentError
+from tfless.errors import Error, InvalidArgumentError
 from tfless.storage.location import Location, from_os_error, os_errors
-from tfless.storage.source import Source, truncated
+from tfless.storage.source import Source, changed, truncated
 
 # Across all open checkpoints, and well under the usual limit of 1,024 descriptors a process.
 MAX_OPEN_FILES = 128
+# Each map holds a descriptor for as long as its arrays live. Past this many in a process, files are read.
+MAX_MAPPED_FILES = 256
 
 
 class LocalPath(Location):
@@ -153,13 +155,23 @@ class LocalFile(Source):
     def map(self) -> memoryview | None:
         mapped = self._map() if self._map else None
         if mapped is None:
+            if len(_maps) >= MAX_MAPPED_FILES:
+                return None
             handle = self._handle or self._open()
             try:
                 mapped = mmap.mmap(handle.descriptor, self.size, access=mmap.ACCESS_READ)
             except (OSError, ValueError):  # An empty file, or a file system without maps.
                 return None
             self._map = weakref.ref(mapped)
+            _maps.add(mapped)
         return memoryview(mapped)
+
+    def has_changed(self) -> bool:
+        handle = self._handle  # Without one, reopening makes the same check.
+        try:
+            return handle is not None and _identity(os.fstat(handle.descriptor)) != handle.identity
+        except OSError as error:
+            raise from_os_error(error, self.name) from error
 
     def pin(self) -> None:
         with suppress(Error):
@@ -176,7 +188,7 @@ class LocalFile(Source):
         with os_errors(self.name):
             handle = _Handle(self._path, self.name)
         if self._identity not in (None, handle.identity):
-            raise DataLossError("the file changed after it was opened. Open it again.", path=self.name)
+            raise changed(self.name)
         self._identity = handle.identity
         self._handle = handle
         _holders[id(self)] = self
@@ -218,6 +230,7 @@ class _Handle:
 
 # The files that hold a handle, oldest first.
 _holders: weakref.WeakValueDictionary[int, LocalFile] = weakref.WeakValueDictionary()
+_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def _identity(found: os.stat_result) -> tuple[int, ...]:

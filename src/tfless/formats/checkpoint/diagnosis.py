@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 from tfless.errors import ChecksumError, DataLossError, Error, MissingFileError, TruncatedError
@@ -52,7 +53,7 @@ class Diagnosis:
 
     def _cause(self, error: Error, shard: Source) -> Error | None:
         if isinstance(error, MissingFileError):
-            return MissingFileError(self._why_missing())
+            return MissingFileError(self._why_missing)
         if not isinstance(error, TruncatedError | ChecksumError):
             return None
         for stored in self._ranges:
@@ -76,6 +77,7 @@ class Diagnosis:
             )
         return None
 
+    @cached_property
     def _why_missing(self) -> str:
         reason = (
             "the data file is missing. The index holds only names and shapes; copy or download the "

@@ -25,6 +25,9 @@ from tfless.proto.wire import BYTES, Scanner
 from tfless.storage.source import Source
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Spec
 from tfless.tensors.stored import StoredFile
+from tfless.tensors.tiles import Tiles
+
+_RECENT = 4
 
 
 class SliceTables(StoredFile):
@@ -49,7 +52,11 @@ class SliceTables(StoredFile):
                 self._lost.append(error.about(path=source.name))
         if len(self._lost) == len(sources):
             raise self._lost[0]
-        self._block = lru_cache(maxsize=4)(_scan_block)
+        # Names come in any order, so where the values of every plain block lie is kept. A compressed block
+        # or a list of slices may hold the values themselves, so only the last few of those are.
+        self._plain_blocks: dict[tuple[Table, Handle], Values] = {}
+        self._scan = lru_cache(maxsize=_RECENT)(_scan_block)
+        self._partitions: dict[str, tuple[Spec, Tiles]] = {}
 
     def _add_shard(self, table: Table) -> None:
         block = table.block_of(b"")
@@ -74,6 +81,8 @@ class SliceTables(StoredFile):
             raise type(error)(error.reason, path=error.path, tensor=tensor)
 
     def _find(self, name: str) -> Spec | None:
+        if known := self._partitions.get(name):
+            return known[0]
         if name not in self._listed:
             self._require_all_shards(name)
             return None
@@ -93,6 +102,8 @@ class SliceTables(StoredFile):
         return first
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
+        if known := self._partitions.get(name):
+            return known[1]
         slices = [
             (table, read_slice(tensor.name, spec.shape, proto))
             for table, tensor in self._listed[name]
@@ -104,7 +115,19 @@ class SliceTables(StoredFile):
             self._require_all_shards(name)
             raise
         pieces = [self._piece(table, part, spec.dtype) for table, part in slices]
-        return [pieces[0]._replace(start=None, shape=None)] if len(pieces) == 1 else pieces
+        if len(pieces) == 1:
+            return [pieces[0]._replace(start=None, shape=None)]
+        if spec.dtype.is_object:
+            spec = spec._replace(nbytes=sum(piece.size for piece in pieces))
+        tiles = Tiles(pieces)
+        self._partitions = dict([*self._partitions.items(), (name, (spec, tiles))][-_RECENT:])
+        return tiles
+
+    def _block(self, table: Table, block: Handle) -> Values:
+        values = self._plain_blocks.get((table, block)) or self._scan(table, block)
+        if values.span:
+            self._plain_blocks[table, block] = values
+        return values
 
     def _piece(self, table: Table, part: Slice, dtype: DType) -> Piece:
         block = table.block_of(part.key)
