@@ -54,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show.
-    args = build_parser(only=argv[:1]).parse_args(argv)
     try:
+        args = build_parser(only=argv[:1]).parse_args(argv)
         status: int = args.run(args)
         sys.stdout.flush()
         return status
@@ -63,8 +63,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f"error: {error}")
         return FAILED
     except BrokenPipeError:
-        # The reader has what it wanted. Without this, Python complains when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()  # The reader has what it wanted.
         return 141
+    except OSError as error:  # Files give an Error, so this is the output: a full disk, say.
+        _discard_output()
+        note(f"error: {error}")
+        return FAILED
+    except MemoryError:
+        note("error: out of memory. Work on fewer tensors at a time, or on a larger machine.")
+        return FAILED
     except KeyboardInterrupt:
         return 130
+
+
+def _discard_output() -> None:
+    """Without this, Python complains when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

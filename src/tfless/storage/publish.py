@@ -11,8 +11,9 @@ their final names, index last, and a set is never replaced.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from tfless.errors import AlreadyExistsError, Error
 from tfless.storage.location import Location
@@ -48,6 +49,25 @@ def refuse_replacing(path: object) -> AlreadyExistsError:
     )
 
 
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the block ends."""
+    import signal
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    pressed = []
+    signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pressed:
+        raise KeyboardInterrupt
+
+
 class Publication:
     """Files named `prefix + suffix`. Write each at `stage(suffix)`, the index last, then `commit`.
 
@@ -79,6 +99,7 @@ class Publication:
         self._suffixes.append(suffix)
         return self._folder / (self._temporary + suffix)
 
+    @_uninterrupted()
     def commit(self, old_suffixes: Sequence[str] = ()) -> None:
         """`old_suffixes` are those of the set to replace, index first.
 
