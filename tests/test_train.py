@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -73,3 +75,14 @@ def test_load_variable_opens_v1_once_but_sees_changes(tmp_path, monkeypatch):
     path.write_bytes((CHECKPOINTS / "v1-partitioned-00000-of-00002").read_bytes())
     with pytest.raises(KeyError):
         tf.train.load_variable(path, names[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+def test_paths_that_are_not_utf_8(tmp_path):
+    odd = "caf\udce9"
+    tf.save(tmp_path / "prefix" / odd, {"a": np.int8(1)})
+    assert tf.train.list_variables(tmp_path / "prefix") == [("a", [])]
+    tf.save(tmp_path / odd / "model", {"a": np.int8(1)})
+    assert tf.train.latest_checkpoint(tmp_path / odd) == str(tmp_path / odd / "model")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="only UTF-8"):
+        tf.train.get_checkpoint_state(tmp_path / odd)

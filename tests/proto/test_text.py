@@ -84,6 +84,11 @@ def test_text_that_is_cut_off(end):
         tensor(b"tensor_shape {\n dim { " + end)
 
 
+def test_an_escape_beyond_unicode():
+    with pytest.raises(errors.DataLossError, match="line 1"):
+        tensor(rb'string_val: "\Uffffffff"' + b"\n")
+
+
 def test_limits(monkeypatch):
     assert tensor(b"a {" * text.MAX_NESTING + b"}" * text.MAX_NESTING) == tensor(b"")
     with pytest.raises(errors.ResourceExhaustedError, match="limit of 100"):

@@ -97,14 +97,23 @@ def to_array(tensor: object, *, max_expansion: int = MAX_EXPANSION_BYTES) -> NDA
     count = math.prod(shape)
     if count >> 63:
         raise ResourceExhaustedError("the tensor's shape has more elements than the limit of 2**63")
-    if content := proto.tensor_content:
-        values = _decode_content(content, dtype, count)
-    else:
-        values = _repeat_last(_decode_field(proto, dtype), dtype, count, max_expansion)
+    values = stored_values(proto, dtype, count)
+    if len(values) != count:
+        values = _repeat_last(values, dtype, count, max_expansion)
     try:
         return values.reshape(shape)
     except ValueError as error:
         raise UnimplementedError(f"NumPy cannot hold a tensor of this shape: {error}") from error
+
+
+def stored_values(proto: Message, dtype: DType, count: int) -> NDArray[Any]:
+    """The flat values of a TensorProto of `count` elements, before the last is repeated."""
+    if content := proto.tensor_content:
+        return _decode_content(content, dtype, count)
+    values = _decode_field(proto, dtype)
+    if len(values) > count > 0:
+        raise DataLossError(f"{len(values):,} values are stored for a shape that holds {count:,}")
+    return values if count else values[:0]  # tf.zeros([0]) stores its one zero beside an empty shape.
 
 
 def from_array(array: ArrayLike, dtype: object = None) -> Message:
@@ -187,11 +196,6 @@ def _objects(elements: list[bytes], dtype: DType) -> NDArray[Any]:
 def _repeat_last(values: NDArray[Any], dtype: DType, count: int, max_expansion: int) -> NDArray[Any]:
     import numpy as np
 
-    # tf.zeros([0]) stores its one zero beside an empty shape.
-    if len(values) == count or count == 0:
-        return values[:count]
-    if len(values) > count:
-        raise DataLossError(f"{len(values):,} values are stored for a shape that holds {count:,}")
     if (count - len(values)) * values.itemsize > max_expansion:
         raise ResourceExhaustedError(
             f"repeating the last of the {len(values):,} stored values to fill the shape would take more "

@@ -106,7 +106,7 @@ def _to_wire(data: bytes, message: Any) -> bytearray:
                 stack.append((message, fields, wire, closer, listed, field and field.tag))
                 message = field and field.message
                 fields, wire, closer, listed = _fields(message), bytearray(), _CLOSER[bracket], None
-        except (ValueError, KeyError, struct.error):
+        except (ValueError, KeyError, OverflowError, struct.error):
             raise _syntax_error(data, step) from None
     if stack:
         raise _cut_off(data)

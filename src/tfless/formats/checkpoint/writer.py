@@ -117,6 +117,8 @@ def write_state_file(folder: Location, name: str) -> str | None:
             if is_ours
             else f"The folder's state file still names {latest}; open the new one by its prefix."
         )
+    if name.encode(errors="replace").decode() != name:
+        return None  # A state file holds only UTF-8, and a lone checkpoint opens without one.
     is_saved_model = (folder.name, name) == ("variables", "variables")
     if is_saved_model or location.is_dir() or any(other.name != name for other in in_folder(folder)):
         return None

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, InvalidArgumentError, MissingFileError, ResourceExhaustedError
 from tfless.formats.graphdef.file import VARIABLE_OPS, GraphFile, bodies, read_in_parts
-from tfless.proto.schema import Message
-from tfless.proto.tensor import MAX_EXPANSION_BYTES, VALUE_FIELDS, dtype_and_shape, to_array
+from tfless.proto.schema import Message, parse
+from tfless.proto.tensor import MAX_EXPANSION_BYTES, VALUE_FIELDS, dtype_and_shape, stored_values, to_array
 from tfless.proto.wire import BYTES, Field, Scanner
 from tfless.storage.source import BytesSource, Source
 from tfless.tensors.file import Part
@@ -88,10 +88,16 @@ class Constants(StoredFile):
 
 class _WholeProto(Decoder):
     def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
-        array = to_array(stored.read(0, stored.size))
-        if (array.dtype, array.shape) != (dtype.numpy, shape):
+        return to_array(self._parse(stored, dtype, shape))
+
+    def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
+        stored_values(self._parse(stored, dtype, shape), dtype, math.prod(shape))
+
+    def _parse(self, stored: Source, dtype: DType, shape: Shape) -> Message:
+        tensor = parse("tensor", "TensorProto", stored.read(0, stored.size))
+        if dtype_and_shape(tensor) != (dtype, shape):
             raise DataLossError("the constant states two dtypes or shapes, so the graph is damaged.")
-        return array
+        return tensor
 
 
 _WHOLE_PROTO = _WholeProto()

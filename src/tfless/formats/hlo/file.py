@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, ResourceExhaustedError, TruncatedError
@@ -16,6 +16,7 @@ from tfless.xla.stored import Encoding, StoredArray, lost_sizes
 
 # A gzipped dump is unpacked into memory. XLA zips single protobuf messages, which end at this size.
 MAX_UNZIPPED_BYTES = 1 << 31
+_USUAL_EXPANSION = 32
 
 
 class DumpFile(StoredFile):
@@ -98,15 +99,23 @@ def _unzip(source: Source) -> bytearray:
     import io
     import zlib
 
-    data = bytearray()
-    try:
-        with gzip.open(io.BytesIO(source.read(0, source.size))) as file:
+    packed = source.read(0, source.size)
+
+    def parts() -> Iterator[bytes]:
+        with gzip.open(io.BytesIO(packed)) as file:
             while part := file.read(1 << 20):
-                data += part
-                if len(data) > MAX_UNZIPPED_BYTES:
+                if file.tell() > MAX_UNZIPPED_BYTES:
                     raise ResourceExhaustedError(
                         f"it unpacks to over the limit of {MAX_UNZIPPED_BYTES:,} bytes. Run gunzip first."
                     )
+                yield part
+
+    data, is_measured = bytearray(), False
+    try:
+        for part in parts():
+            data += part
+            if not is_measured and len(data) > _USUAL_EXPANSION * len(packed):
+                is_measured = all(parts())  # So that a file past the limit is refused before it is held.
     except EOFError:
         raise TruncatedError(
             "the file is truncated: its gzip stream stops early. Dump or copy it again."
