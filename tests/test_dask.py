@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import re
 import threading
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from tfless.tensors.stored import StoredFile
 
 from servers import OFFLINE, S3Server, WebServer, dead_address
 from stored_cases import MODEL, assert_same, flip, offset_of, weights
-from support import DATA, run_python
+from support import DATA, ROOT, run_python
 
 TENSORS = weights(rows=60_000) | {"words": np.array([b"a" * n for n in range(300)], object)}
 SHARD = "model.ckpt.data-00000-of-00001"
@@ -248,6 +249,18 @@ def test_commands_give_the_local_result_and_read_no_data_here(client, cli, run, 
         assert here == there
 
 
+@pytest.mark.parametrize(
+    "name", ["v1-dtypes", "v1-partitioned", "v2-dtypes", "v2-partitioned", "shard-policy"]
+)
+def test_what_tensorflow_wrote(client, cluster, name):
+    path = DATA / "checkpoints" / name
+    assert tfless.verify(path, mapper=cluster).ok
+    assert repr(tfless.stats(path, mapper=cluster)) == repr(tfless.stats(path))
+    arrays = tfless.dask.arrays(path, chunk_size=64)
+    arrays = {key: it for key, it in arrays.items() if it.dtype.name != "float8_e5m2"}  # Dask cannot send it.
+    assert_same(client.compute(arrays, sync=True), tfless.load(path, arrays))
+
+
 def test_each_byte_is_read_once(cluster, run, web):
     url, size = f"{web.url}/run", (run / SHARD).stat().st_size
     for work, expected in (
@@ -342,6 +355,20 @@ def test_killing_a_worker_changes_nothing(client, cluster, run, web, tool):
     web.fault = kill_a_reader
     assert outcome(f"{web.url}/run", run.parent / "there", mapper=cluster) == expected
     assert not killed[0].is_running()
+
+
+def test_workers_need_the_same_release(client, monkeypatch):
+    monkeypatch.setattr("tfless.dask.cluster.__version__", "99")
+    with pytest.raises(ImportError, match=r"pip install 'tfless\[dask,remote\]==99'"):
+        tfless.dask.Cluster(client)
+
+
+def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
+    pytest.importorskip("distributed", reason="needs tfless[dask]")
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/storage.md").read_text(encoding="utf-8"))
+    assert len(examples) == 3
+    exec("".join(examples), {})
 
 
 def test_what_a_cluster_cannot_do_is_explained(cluster, cli, run, monkeypatch):

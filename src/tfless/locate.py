@@ -46,7 +46,8 @@ def _open_found(found: CheckpointFiles | Location, options: Options) -> TensorFi
     if isinstance(found, CheckpointFiles):
         file: TensorFile = open_checkpoint(found, options.verify)
     else:
-        file = _open_file(found.open(), options)
+        file = _open_file(source := found.open(), options)
+        source.pin()
     # By its files: by the time a copy is made, the folder's state file may name a later checkpoint.
     assert isinstance(file, StoredFile)
     file.reopen = partial(_open_found, found, options)

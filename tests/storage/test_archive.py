@@ -82,6 +82,12 @@ def test_a_saved_model_as_the_hub_ships_it(tmp_path, cli, kind):
     assert (tmp_path / "copy/assets/words.txt").read_bytes() == (MODEL / "assets/words.txt").read_bytes()
 
 
+@pytest.mark.parametrize("name", ["v1-dtypes", "v1-partitioned"])
+def test_a_v1_checkpoint_is_found_by_its_content(tmp_path, name):
+    files = {f"slim/{file.name}": file.read_bytes() for file in (DATA / "checkpoints").glob(f"{name}*")}
+    assert_same(tfless.load(pack(tmp_path / "m.tgz", files)), tfless.load(DATA / "checkpoints" / name))
+
+
 def test_single_files_and_frozen_graphs(tmp_path):
     tfless.save(tmp_path / "w.safetensors", TENSORS)
     path = pack(tmp_path / "m.zip", {"a/w.safetensors": (tmp_path / "w.safetensors").read_bytes()})

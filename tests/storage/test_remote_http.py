@@ -52,7 +52,17 @@ def test_single_files(web, name, missing):
     assert_same(tfless.load(f"{web.url}/download"), TENSORS)
 
 
-@pytest.mark.parametrize("path", ["graphs/frozen.pb", "xla/snapshot.pb", "graphs/tf1", "graphs/tf2"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "graphs/frozen.pb",
+        "xla/snapshot.pb",
+        "graphs/tf1",
+        "checkpoints/v1-dtypes",
+        "checkpoints/v1-partitioned-?????-of-00002",
+        "checkpoints/v2-partitioned",
+    ],
+)
 def test_other_formats_match_their_local_reading(path):
     with WebServer(DATA) as server:
         assert_same(tfless.load(f"{server.url}/{path}"), tfless.load(DATA / path))

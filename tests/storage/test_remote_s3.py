@@ -199,6 +199,15 @@ def test_each_call_sees_what_others_have_written_since(bucket, local, tmp_path):
     assert tfless.load(f"{bucket.url}/run", **bucket.given)["step"] == 2
 
 
+def test_a_file_without_checksums_that_changes_while_open_is_refused(bucket):
+    tfless.save(url := f"{bucket.url}/w.safetensors", TENSORS, **bucket.given)
+    with tfless.open(url, **bucket.given) as file:
+        assert file["step"] == 1
+        tfless.save(url, weights(1), overwrite=True, **bucket.given)
+        with pytest.raises(errors.DataLossError, match="changed after it was opened"):
+            file["embedding"]
+
+
 def test_reading_needs_no_right_to_list(bucket, local):
     bucket.upload(local, "run")
     there = {f"/{bucket.name}/{key}" for key in bucket.objects()}

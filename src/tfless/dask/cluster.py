@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-from tfless import errors
+from tfless import __version__, errors
 from tfless.dask.parcel import INSTALL, Parcel, dump, load, new_key, pack
 from tfless.storage.urls import redact
 from tfless.tensors.stored import StoredFile
@@ -39,6 +39,24 @@ class Cluster:
         if self._owns_client:
             with self._failures():
                 self.client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+        try:
+            self._require_same_release()
+        except BaseException:
+            self.close()
+            raise
+
+    def _require_same_release(self) -> None:
+        """A worker without tfless would die of its first task, and Dask would wait for another for ever."""
+        with self._failures():
+            # A lambda travels by value, so it needs no tfless to run.
+            found = self.client.run(lambda: __import__("tfless").__version__, on_error="return")
+        for worker, version in found.items():
+            if isinstance(version, str | ImportError) and version != __version__:
+                raise errors.MissingPackageError(
+                    f"this worker lacks tfless {__version__}. Run there: pip install "
+                    f"'tfless[dask,remote]=={__version__}'",
+                    path=worker,
+                )
 
     @property
     def threads(self) -> int:
@@ -103,8 +121,17 @@ class Cluster:
             reason = "a task's workers died each time it ran. They may need more memory, or fewer threads."
             raise errors.ResourceExhaustedError(reason, path=self._address) from None
         except (OSError, CancelledError) as error:
-            reason = f"the Dask scheduler cannot be reached ({redact(str(error))}). Check the address."
+            detail = redact(str(error)) if isinstance(error, OSError) else "the connection was lost"
+            reason = f"the Dask scheduler cannot be reached ({detail}). Check that it runs at this address."
             raise errors.UnavailableError(reason, path=self._address) from None
+        except (ImportError, RuntimeError) as error:
+            if not isinstance(error, ImportError) and "deserializ" not in str(error):
+                raise
+            raise errors.MissingPackageError(
+                "the cluster could not load the work. Its scheduler and workers need the same Python, Dask "
+                "and tfless as this process: pip install 'tfless[dask,remote]'",
+                path=self._address,
+            ) from error
         except ValueError as error:
             if isinstance(self.client, str):
                 reason = (

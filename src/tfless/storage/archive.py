@@ -155,6 +155,9 @@ class _MemberFile(Source):
     def map(self) -> memoryview | None:
         return self._content().map()
 
+    def has_changed(self) -> bool:
+        return self._content().has_changed()
+
     def close(self) -> None:
         self._archive.source.close()
 

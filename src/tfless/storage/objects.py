@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import io
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
@@ -30,17 +31,23 @@ _S3 = ("s3", "s3a")
 _GCS = ("gs", "gcs")
 # Parts of the names of the exceptions that botocore, aiohttp, requests and httpx raise. They share no base.
 _NETWORK_ERRORS = ("Connect", "Timeout", "Transport", "Payload", "Proxy", "IncompleteRead", "ResponseStream")
+# What drivers call the mark of a file's content; failing that, of the time when it was written.
+_CONTENT_MARKS = ("ETag", "etag", "generation", "blob_id")
+_TIME_MARKS = ("mtime", "last_modified", "modify", "created")
+_cache_lock = threading.Lock()  # Dropping a cached listing is not thread-safe.
 
 
 class ObjectStore(Store):
-    def call(self, path: str, request: Callable[[Any, str], Result]) -> Result:
-        """`request(filesystem, its name for the path)`."""
+    def call(self, path: str, request: Callable[[Any, str], Result], fresh: bool = True) -> Result:
+        """`request(filesystem, its name for the path)`; if `fresh`, without the driver's cached listings."""
 
         def perform() -> Result:
             # Only what the user typed picks the driver: a "::" in a name from a file stays part of a name.
             filesystem = self._filesystem()
             native = filesystem._strip_protocol(self.url.full(path))
-            filesystem.invalidate_cache(native)  # Its listings never expire, and outlive this call.
+            if fresh:  # They never expire, and outlive this call.
+                with _cache_lock:
+                    filesystem.invalidate_cache(native)
             return request(filesystem, native)
 
         return self.attempt(path, perform)
@@ -63,8 +70,14 @@ class ObjectStore(Store):
         self.forget()
         if exclusive and self.is_file(path):
             raise self._translate(FileExistsError()).about(path=self.url.shown(path))
-        mode = "xb" if is_conditional else "wb"
-        file = self.call(path, lambda filesystem, native: filesystem.open(native, mode, autocommit=False))
+
+        def start(filesystem: Any, native: str) -> Any:
+            file = filesystem.open(native, "xb" if is_conditional else "wb", autocommit=False)
+            with suppress(ValueError):
+                filesystem.transaction.files.remove(file)  # The commit is ours to make.
+            return file
+
+        file = self.call(path, start)
         try:
             yield cast(BinaryIO, _Sink(lambda data: self.attempt(path, lambda: file.write(data))))
             self.attempt(path, file.close)
@@ -94,7 +107,7 @@ class ObjectStore(Store):
 
     def _filesystem(self) -> Any:
         """fsspec keeps one for each set of options and process; for each thread too, where that is needed."""
-        options = {key: value for key, value in self.options.items() if key != "skip_instance_cache"}
+        options = dict(self.options)
         if self.url.protocol in _S3 and not self.url.chain:
             configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             given = options.get("config_kwargs", configured)
@@ -113,7 +126,8 @@ class ObjectStore(Store):
                     name = full.rpartition("/")[2]
                     names[name] = entry["type"] != "directory" and names.get(name, True)
                     if entry["type"] == "file":
-                        self.file(f"{path}/{name}".lstrip("/")).known_size = entry["size"]
+                        file = cast(ObjectFile, self.file(f"{path}/{name}".lstrip("/")))
+                        file.note(entry["size"], _mark(entry, _CONTENT_MARKS))
             return names
 
         return self.call(path, list_folder)
@@ -154,7 +168,22 @@ class ObjectStore(Store):
 
 
 class ObjectFile(RemoteFile):
+    """`cat_file` does not say which version of a file it read, so that takes a request of its own."""
+
     _store: ObjectStore
+    _version: str | None = None
+
+    def note(self, size: int | None, version: str | None) -> None:
+        """Remember the file as it was first seen."""
+        self.known_size = size if self.known_size is None else self.known_size
+        self._version = self._version or version
+
+    def pin(self) -> None:
+        if self._spans and not self._version:  # A file that may never be read is not worth a request.
+            self.version()
+
+    def has_changed(self) -> bool:
+        return self._version is not None and self.version() != (self.known_size, self._version)
 
     def peek(self) -> bool:
         try:
@@ -167,10 +196,15 @@ class ObjectFile(RemoteFile):
             raise
 
     def version(self) -> Hashable | None:
-        return self._store.call(self._path, lambda filesystem, native: str(filesystem.ukey(native)))
+        info = self._info()
+        version = _mark(info, _CONTENT_MARKS + _TIME_MARKS)
+        return version and (info["size"], version)
 
     def _info(self) -> Any:
-        return self._store.call(self._path, lambda filesystem, native: filesystem.info(native))
+        info = self._store.call(self._path, lambda filesystem, native: filesystem.info(native))
+        if info["type"] != "directory":
+            self.note(info["size"], _mark(info, _CONTENT_MARKS + _TIME_MARKS))
+        return info
 
     def _measure(self) -> int:
         info = self._info()
@@ -192,7 +226,7 @@ class ObjectFile(RemoteFile):
                     return b""  # The range starts past the end, as any does in an empty file.
                 raise
 
-        data = memoryview(self._store.call(self._path, fetch))
+        data = memoryview(self._store.call(self._path, fetch, fresh=self.known_size is None))
         if len(data) > len(buffer) or (offset and len(data) == self.known_size):
             raise errors.StorageError(
                 "the store ignores byte ranges. Download the file first.", path=self.name
@@ -213,6 +247,10 @@ class _Sink(io.RawIOBase):
     def write(self, data: Any) -> int:
         self._write(data)
         return memoryview(data).nbytes
+
+
+def _mark(info: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
+    return next((str(info[key]) for key in keys if info.get(key)), None)
 
 
 def _status(error: BaseException) -> int:

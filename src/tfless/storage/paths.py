@@ -63,7 +63,9 @@ def _from_url(text: str, options: Mapping[str, Any]) -> Location:
         raise missing_package(url.protocol, "'tfless[remote]'") from error
     if "::" not in url.chain + url.tail:  # For a chain, fsspec shares the options out itself.
         options = _options_for(url.protocol, options, fsspec.available_protocols())
-    return RemotePath(store(url, dict(options)), url.path)
+    # The file system is looked up for each request, so it must come from fsspec's cache of instances.
+    options = {key: value for key, value in options.items() if key != "skip_instance_cache"}
+    return RemotePath(store(url, options), url.path)
 
 
 def _options_for(protocol: str, options: Mapping[str, Any], protocols: list[str]) -> dict[str, Any]:

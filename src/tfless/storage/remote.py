@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Self, TypeVar
 
 from tfless import errors
 from tfless.errors import Error, MissingFileError, PermissionDeniedError
-from tfless.storage.source import Source, Tuning
+from tfless.storage.source import Source, Tuning, changed
 from tfless.storage.tree import TreePath
 from tfless.storage.urls import Url, redact
 
@@ -269,9 +269,6 @@ class RemoteFile(Source):
     def discard(self) -> None:
         self._spans = ()
 
-    def changed(self) -> Error:
-        return errors.DataLossError("the file changed after it was opened. Open it again.", path=self.name)
-
     @abstractmethod
     def version(self) -> Hashable | None: ...
 
@@ -284,7 +281,7 @@ class RemoteFile(Source):
 
     def _ends_before(self, end: int) -> Error:
         self.require(end)
-        return self.changed()
+        return changed(self.name)
 
     def _kept(self, start: int, end: int) -> memoryview | None:
         for first, data in self._spans:

@@ -32,10 +32,11 @@ from tfless.storage.remote import (
     unreachable,
 )
 from tfless.storage.scratch import Scratch
+from tfless.storage.source import changed
 
 ATTEMPTS = 4
 MAX_LISTING_BYTES = 4 << 20
-TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
+TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=30)
 _BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError)
 _RETRY = ExponentialRetry(ATTEMPTS, statuses={408, 429}, exceptions=set(_BROKEN))
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)")
@@ -228,5 +229,5 @@ class WebFile(RemoteFile):
         version = reply.headers.get("ETag", "").removeprefix("W/") or reply.headers.get("Last-Modified")
         version = None if reply.status == 416 else version
         if self.known_size not in (None, size) or (version and self._version not in (None, version)):
-            raise self.changed()
+            raise changed(self.name)
         self.known_size, self._version = size, version or self._version

@@ -22,10 +22,15 @@ _BLOCK = 1 << 18  # Elements at a time: their float64 copy stays in the processo
 
 
 class _Workspace(threading.local):
-    """Reused, as Dask's workers have malloc give such arrays back at once: that took 4 times as long."""
+    """Two blocks for temporary arrays. On Dask's workers, malloc faults in fresh pages for each new one."""
 
     def __init__(self) -> None:
-        self.arrays = np.empty(_BLOCK), np.empty(_BLOCK), np.empty(_BLOCK, np.intp)
+        self._blocks = np.empty((2, _BLOCK), np.float64)
+
+    def copy(self, values: Array, dtype: type[np.generic], block: int) -> Array:
+        copy: Array = self._blocks[block].view(dtype)[: len(values)]
+        copy[:] = values
+        return copy
 
 
 _workspace = _Workspace()
@@ -125,18 +130,19 @@ def _summarise_block(values: Array) -> Summary:
         # In units of one bin, where no sum or square can overflow. Scaling by a power of two is exact.
         scale = 2.0**-exponent
         is_narrow = values.dtype == np.float32 and abs(exponent) < 100
-        scaled = np.multiply(values, scale, dtype=np.float32 if is_narrow else np.float64)
+        scaled = _workspace.copy(values, np.float32 if is_narrow else np.float64, 0)
+        scaled *= scale
         mean, variance = _moments(scaled) if low < high else (low * scale, 0)
         summary.mean, summary.std = mean / scale, math.sqrt(variance) / scale
         first = summary.first_bin = math.floor(low * scale)
         np.floor(scaled, out=scaled)
         scaled -= float(first)
-        summary.counts = _count_bins(scaled.astype(np.uint8))
+        summary.counts = _count_bins(_workspace.copy(scaled, np.uint8, 1))
     return summary
 
 
 def _moments(values: Array) -> tuple[float, float]:
-    wide = values.astype(np.float64)
+    wide = _workspace.copy(values, np.float64, 1)
     mean = float(np.add.reduce(wide)) / len(wide)
     wide -= mean
     return mean, float(np.einsum("i,i", wide, wide)) / len(wide)
@@ -146,5 +152,6 @@ def _count_bins(bins: Array) -> list[int]:
     if len(bins) < _BLOCK or len(bins) % 2:
         return list(np.bincount(bins).tolist())
     # Two at a time halves the work of bincount, which is the slowest step and holds the GIL.
-    pairs = np.bincount(bins.view(np.uint16), minlength=256 * MAX_BINS).reshape(MAX_BINS, 256)[:, :MAX_BINS]
+    both = _workspace.copy(bins.view(np.uint16), np.intp, 0)
+    pairs = np.bincount(both, minlength=256 * MAX_BINS).reshape(MAX_BINS, 256)[:, :MAX_BINS]
     return list((pairs.sum(0) + pairs.sum(1))[: bins.max() + 1].tolist())

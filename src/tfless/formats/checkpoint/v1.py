@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 from tfless import dtypes
@@ -23,8 +24,11 @@ from tfless.proto.schema import Message, parse
 from tfless.proto.tensor import VALUE_FIELDS, to_array
 from tfless.proto.wire import BYTES, Scanner
 from tfless.storage.source import Source
+from tfless.tensors.file import Part
+from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Spec
 from tfless.tensors.stored import StoredFile
+from tfless.tensors.threads import gather
 from tfless.tensors.tiles import Tiles
 
 _RECENT = 4
@@ -57,6 +61,7 @@ class SliceTables(StoredFile):
         self._plain_blocks: dict[tuple[Table, Handle], Values] = {}
         self._scan = lru_cache(maxsize=_RECENT)(_scan_block)
         self._partitions: dict[str, tuple[Spec, Tiles]] = {}
+        self._located: dict[str, Sequence[Piece]] = {}
 
     def _add_shard(self, table: Table) -> None:
         block = table.block_of(b"")
@@ -101,7 +106,25 @@ class SliceTables(StoredFile):
                 return first
         return first
 
+    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+        # Finding a tensor's values takes a request or two, so a remote file is searched on many threads.
+        if threaded and (threads := self.tuning.threads):
+            names = sorted({name for name, _ in parts if name in self._listed} - self._located.keys())
+            step = len(names) // threads + 1
+            gather(self._locate, [names[at : at + step] for at in range(0, len(names), step)], threads)
+        return super()._read(parts, ledger, threaded)
+
+    def _locate(self, names: list[str]) -> None:
+        with suppress(Error):  # Reading will meet it again, and explain it.
+            for name in names:
+                pieces = self.layout(name)[1]
+                if not all(piece.span for piece in pieces):
+                    return  # Compressed blocks would stay in memory.
+                self._located[name] = pieces
+
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
+        if name in self._located:
+            return self._located[name]
         if known := self._partitions.get(name):
             return known[1]
         slices = [
