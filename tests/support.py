@@ -19,7 +19,7 @@ needs_shared = pytest.mark.skipif(not CORPUS.is_dir(), reason="the public test f
 
 
 def judge_python(name):
-    """The interpreter in $TFLESS_<name>_PYTHON, which has that judge: TF, TF213, TF115, JAX or TORCH."""
+    """The interpreter in $TFLESS_<name>_PYTHON, which has that judge: TF, TF213, JAX and so on."""
     variable = f"TFLESS_{name}_PYTHON"
     if variable not in os.environ:
         pytest.skip(f"set {variable} to the Python of an environment that has this judge")

@@ -29,6 +29,7 @@ COMMANDS = {
     "check": "say which TensorFlow releases can load a model",
     "op": "print an op's signature and history",
     "inspect-checkpoint": "the flags and output of TensorFlow's inspect_checkpoint",
+    "completion": "print a shell completion script",
 }
 
 

@@ -39,6 +39,7 @@ def verify(
 ) -> Verification:
     """Check every checksum, in bounded memory, and report all damage. A path that leads nowhere raises."""
     location = None if isinstance(path, TensorFile) else as_location(path, options.get("storage_options"))
+    options["padding"] = True  # A dynamic size that XLA never recorded is not damage.
     try:
         with opened(location or path, **options) as file:
             if not isinstance(file, StoredFile):
