@@ -3,17 +3,17 @@ import re
 
 import numpy as np
 import pytest
+from google.protobuf.text_format import Parse
 
 from tfless import errors, ops
 from tfless.dtypes import as_dtype
 from tfless.ops import AttrType, Function, Placeholder, TensorShape
-from tfless.ops.messages import parse_text
 
 FLOAT32 = as_dtype("float32")
 
 
 def attr_value(text):
-    return parse_text(text, ops.AttrValue())
+    return Parse(text, ops.AttrValue())
 
 
 def test_types_by_name_and_back():

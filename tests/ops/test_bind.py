@@ -2,11 +2,11 @@ import enum
 
 import numpy as np
 import pytest
+from google.protobuf.text_format import Parse
 
 from tfless import errors, ops
 from tfless.ops import ApiInfo, TensorRef
 from tfless.ops.call import MAX_OUTPUT_LENGTH
-from tfless.ops.messages import parse_text
 from tfless.proto.tensor import to_array
 
 X = TensorRef("x", "float32")
@@ -36,7 +36,7 @@ def test_a_call_from_arguments_to_nodes():
         attr { key: 'T' value { type: DT_FLOAT } }
         attr { key: 'Tidx' value { type: DT_INT32 } }
     """
-    assert node == parse_text(expected, ops.NodeDef())
+    assert node == Parse(expected, ops.NodeDef())
     values = {constant.name: to_array(constant.attr["value"].tensor).tolist() for constant in constants}
     assert values == {"cat/values_1": [1, 1], "cat/values_2": [5, 6], "cat/axis": 0}
 

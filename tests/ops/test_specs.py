@@ -1,11 +1,10 @@
 import re
 
 import pytest
-from google.protobuf.text_format import MessageToString
+from google.protobuf.text_format import MessageToString, Parse
 
 from tfless import errors, ops
 from tfless.ops.describe import argument_type
-from tfless.ops.messages import parse_text
 
 
 def attr_spec(attr):
@@ -65,7 +64,7 @@ def test_a_whole_op():
         attr { name: 'L' type: 'list(type)' has_minimum: true minimum: 1 }
         attr { name: 's' type: 'string' default_value { s: 'A\000\303\251' } }
     """
-    assert op == parse_text(expected, ops.OpDef())
+    assert op == Parse(expected, ops.OpDef())
 
 
 @pytest.mark.parametrize(

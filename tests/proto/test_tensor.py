@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
+from google.protobuf.text_format import Parse
 
 from tfless import dtypes, errors
 from tfless.ops import TensorProto, TensorShape
-from tfless.ops.messages import parse_text
 from tfless.proto import tensor
 from tfless.proto.tensor import MAX_EXPANSION_BYTES, MAX_RANK, VALUE_FIELDS, from_array, to_array
 from tfless.proto.variant import Variant
 
 
 def proto(shape, text, **fields):
-    return parse_text(text, TensorProto(tensor_shape=TensorShape(shape).as_proto(), **fields))
+    return Parse(text, TensorProto(tensor_shape=TensorShape(shape).as_proto(), **fields))
 
 
 def test_the_table_names_real_fields_for_every_tensorflow_dtype():

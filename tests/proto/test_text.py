@@ -96,3 +96,35 @@ def test_limits(monkeypatch):
     monkeypatch.setattr(text, "MAX_TEXT_BYTES", 7)
     with pytest.raises(errors.ResourceExhaustedError, match="binary"):
         tensor(b"dtype: 1")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"newer: 1",
+        b"tensor_shape { dims {} }",
+        b"dtype: 1 dtype: 3",
+        b"dtype: [1]",
+        b"int_val: [,]",
+        b"int_val: [1,]",
+        b"int_val: [1 2]",
+        b"variant_val: [{}; {}]",
+        b"tensor_shape { , }",
+        b"tensor_shape {} tensor_shape {}",
+    ],
+)
+def test_strict_refuses_what_protobufs_parser_does(data):
+    tensor(data)
+    with pytest.raises(text_format.ParseError):
+        text_format.Parse(data, message_class("tensor", "TensorProto")())
+    with pytest.raises(errors.DataLossError, match="line 1"):
+        parse_text("tensor", "TensorProto", data, strict=True)
+
+
+def test_strict_text_may_repeat_a_field_in_another_message():
+    data = b"dtype: 1 variant_val { tensors { dtype: 2 } tensors: [{ dtype: 3 }, { dtype: 4 }] }"
+    assert parse_text("tensor", "TensorProto", data, strict=True) == tensor(data)
+
+
+def test_a_hex_escape_is_longer_in_a_spec_than_in_protobuf_text():
+    assert (text.unescape(rb"\x041"), text.unescape(rb"\x041", long_hex=True)) == (b"\x041", b"A")

@@ -37,6 +37,10 @@ class ApiInfo(Layout):
     def from_op(cls, name: str, release: str | Registry | None = None) -> ApiInfo:
         """A registered op of a release (by default the newest), or of a registry with custom ops."""
         ops = registry(release)
+        if not isinstance(name, str):
+            raise InvalidTypeError(
+                f"give an op's name, not {type(name).__name__}; from_op_def takes an OpDef"
+            )
         api: ApiInfo | None = ops.derived.get((cls, name))
         if api is None:
             api = ops.derived[cls, name] = cls.from_op_def(ops[name])
@@ -75,12 +79,21 @@ class ApiInfo(Layout):
         def by_name(specs: Mapping[str, str] | None) -> list[str]:
             return sorted(spec_lines(specs or ()), key=lambda line: line.partition(":")[0])
 
-        if isinstance(param_names, str) or not isinstance(defaults, list | tuple):
+        names = (
+            list(param_names)
+            if isinstance(param_names, Iterable) and not isinstance(param_names, str)
+            else None
+        )
+        if (
+            names is None
+            or not all(isinstance(each, str) for each in names)
+            or not isinstance(defaults, list | tuple)
+        ):
             raise InvalidTypeError(f"{name}: give param_names as a list of names, and defaults as a tuple")
         op_def = parse_specs(
             name, inputs=by_name(inputs), outputs=outputs or (), attrs=by_name(attrs), allow_any=True
         )
-        return cls(op_def, param_names, defaults)
+        return cls(op_def, names, defaults)
 
     @property
     def param_names(self) -> list[str]:

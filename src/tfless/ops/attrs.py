@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import math
 import struct
+from array import array
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import InvalidArgumentError, InvalidTypeError
-from tfless.ops.convert import convert_attr, expected, list_of, to_dtype, to_shape, to_string
+from tfless.ops.convert import (
+    convert_attr,
+    expected,
+    is_dtype,
+    list_of,
+    python_scalar,
+    to_dtype,
+    to_shape,
+    to_string,
+)
 from tfless.ops.messages import AttrValue
 from tfless.ops.shape import TensorShape
 from tfless.proto.schema import Message, adopt, is_message
@@ -36,6 +46,8 @@ class Function:
     __slots__ = ("attrs", "name")
 
     def __init__(self, name: str, attrs: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(attrs, Mapping | None):
+            raise expected("a dict of the function's attributes", attrs)
         self.name = name
         self.attrs = dict(attrs or {})
 
@@ -81,7 +93,7 @@ def attr_from_python(value: Any, attr_type: str = "any") -> Message:
     TypeError for a value that would change: 3.9 as an int, or "ab" as a list of strings.
     """
     if type(value) is Placeholder:
-        return AttrValue(placeholder=_write_string(value.name))
+        return AttrValue(placeholder=_write_name(value.name))
     if type(value).__name__ == "AttrValue":
         return AttrValue.FromString(value.SerializeToString())
     kind, is_list = split_type(str(attr_type))
@@ -107,7 +119,13 @@ def split_type(attr_type: str) -> tuple[str, bool]:
     return attr_type, False
 
 
-def _read_string(data: bytes) -> str | bytes:
+def shortest_float32(value: float) -> float:
+    """0.1, where the float32 nearest to it is 0.10000000149011612."""
+    roundings = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next((short for short in roundings if array("f", [short])[0] == value), value)
+
+
+def text_or_bytes(data: bytes) -> str | bytes:
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -121,8 +139,8 @@ def dtype_from_enum(number: int) -> DType:
 
 
 def _read_tensor(proto: Message) -> Any:
-    array, dtype = to_array(proto), dtype_from_enum(proto.dtype).base_dtype
-    return array.view([(dtype.name, dtype.numpy)]) if dtype.is_quantized else array
+    values, dtype = to_array(proto), dtype_from_enum(proto.dtype).base_dtype
+    return values.view([(dtype.name, dtype.numpy)]) if dtype.is_quantized else values
 
 
 def _read_function(proto: Message) -> Function:
@@ -130,7 +148,7 @@ def _read_function(proto: Message) -> Function:
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
-    "s": _read_string,
+    "s": text_or_bytes,
     "i": int,
     "f": float,
     "b": bool,
@@ -154,22 +172,17 @@ def _items(value: Any) -> list[Any] | tuple[Any, ...]:
     raise expected("a list", value)
 
 
-def _plain(value: Any) -> Any:
-    """The Python scalar in a NumPy scalar or 0-d array; anything else as it is."""
-    return value.item() if getattr(value, "ndim", None) == 0 else value
-
-
 def _natural_kind(value: Any) -> str:
     if is_message(value, "TensorProto") or (hasattr(value, "__array__") and hasattr(value, "__len__")):
         return "tensor"
-    if hasattr(value, "as_datatype_enum"):
+    if is_dtype(value):
         return "type"
     if type(value).__name__ in ("TensorShape", "TensorShapeProto"):
         return "shape"
     if isinstance(value, Function) or is_message(value, "NameAttrList"):
         return "func"
     for python_type, kind in ((bool, "bool"), (int, "int"), (float, "float"), (str | bytes, "string")):
-        if isinstance(_plain(value), python_type):
+        if isinstance(python_scalar(value), python_type):
             return kind
     raise expected("a number, string, bool, DType, TensorShape, array or Function", value)
 
@@ -177,6 +190,13 @@ def _natural_kind(value: Any) -> str:
 def _write_string(value: Any) -> bytes:
     text = to_string(value)
     return text_to_bytes(text) if isinstance(text, str) else text
+
+
+def _write_name(value: Any) -> str:
+    name = text_or_bytes(_write_string(value))
+    if isinstance(name, bytes):
+        raise expected("a name in UTF-8", value)
+    return name
 
 
 def _write_int(value: Any) -> int:
@@ -196,7 +216,7 @@ def _write_int(value: Any) -> int:
 def _write_float(value: Any) -> float:
     number = value
     if type(value) is not float:
-        number = _plain(value)
+        number = python_scalar(value)
         if not hasattr(number, "__float__") or hasattr(number, "__len__"):
             raise expected("a real number", value)
     try:
@@ -210,7 +230,7 @@ def _write_float(value: Any) -> float:
 
 
 def _write_bool(value: Any) -> bool:
-    flag = _plain(value)
+    flag = python_scalar(value)
     if flag is True or flag is False:
         return flag
     raise expected("True or False", value)
@@ -242,9 +262,9 @@ def _function_to_proto(value: Any) -> Message:
     if not isinstance(function, Function):
         raise expected("a function's name or a Function", value)
     proto = AttrValue().func
-    proto.name = _write_string(function.name)
+    proto.name = _write_name(function.name)
     for name, attr in function.attrs.items():
-        proto.attr[name].CopyFrom(attr_from_python(attr))
+        proto.attr[_write_name(name)].CopyFrom(attr_from_python(attr))
     return proto
 
 

@@ -91,7 +91,10 @@ class BoundCall:
         ]
 
     def to_node_def(
-        self, name: str | None = None, inputs: Sequence[str] | None = None, device: str = ""
+        self,
+        name: str | None = None,
+        inputs: Sequence[str | TensorRef] | None = None,
+        device: str | None = None,
     ) -> Message:
         """The NodeDef, with every attribute written out.
 
@@ -101,7 +104,7 @@ class BoundCall:
         """
         name = self.name if name is None else self._checked_name(name)
         names = self._input_names(name) if inputs is None else self._checked_inputs(inputs)
-        if not isinstance(device, str):
+        if device is not None and not _is_text(device):
             raise InvalidTypeError(
                 f"{self.op}: device must be a string such as '/device:CPU:0', not {device!r}"
             )
@@ -111,7 +114,7 @@ class BoundCall:
             node.attr[key].CopyFrom(attr_from_python(value))
         return node
 
-    def to_node_defs(self, name: str | None = None, device: str = "") -> list[Message]:
+    def to_node_defs(self, name: str | None = None, device: str | None = None) -> list[Message]:
         """A Const node for each input that is an array, and then the call's own node."""
         node = self.to_node_def(name, device=device)
         constants = []
@@ -150,9 +153,11 @@ class BoundCall:
             )
         return name
 
-    def _checked_inputs(self, inputs: Sequence[str]) -> Sequence[str]:
-        if not isinstance(inputs, list | tuple) or not all(isinstance(name, str) for name in inputs):
-            raise InvalidTypeError(f"{self.op}: inputs must be a list of names")
+    def _checked_inputs(self, given: Any) -> list[str]:
+        is_list = isinstance(given, list | tuple)
+        inputs = [each.name if type(each) is TensorRef else each for each in given] if is_list else []
+        if not is_list or not all(map(_is_text, inputs)):
+            raise InvalidTypeError(f"{self.op}: inputs must be a list of names or TensorRefs")
         count = len(self._tensors)
         if len(inputs) < count or any(
             name.startswith("^") != (at >= count) for at, name in enumerate(inputs)
@@ -164,3 +169,7 @@ class BoundCall:
 
     def __repr__(self) -> str:
         return f"<BoundCall {self.name!r}: {self.op}({', '.join(dtype.name for dtype in self.input_dtypes)})>"
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from tfless import dtypes
+from tfless.errors import InvalidTypeError
 from tfless.ops.attrs import FIELD_OF_KIND, KIND_OF_FIELD, split_type
 from tfless.proto.schema import Message
 
@@ -18,8 +19,13 @@ class AttrProblem(NamedTuple):
 
 def check_attr(value: Message, attr_def: Message) -> AttrProblem | None:
     """The first rule of an `OpDef.AttrDef` that an AttrValue breaks, or None. A placeholder breaks none."""
-    field = value.WhichOneof("value")
-    kind, is_list = split_type(attr_def.type)
+    try:
+        field = value.WhichOneof("value")
+        kind, is_list = split_type(attr_def.type)
+    except (AttributeError, TypeError, ValueError):
+        raise InvalidTypeError(
+            "give an AttrValue, as `attr_from_python` makes, and one of an OpDef's `attr`"
+        ) from None
     if field == "placeholder" or kind == "any":
         return None
     if found := _other_type(value, field, kind, is_list):

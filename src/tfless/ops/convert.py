@@ -14,7 +14,7 @@ from typing import Any
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import InvalidTypeError
-from tfless.ops.messages import TensorProto, parse_text
+from tfless.ops.messages import from_text
 from tfless.ops.shape import TensorShape
 from tfless.proto.schema import Message, is_message
 
@@ -78,6 +78,20 @@ def brief(value: object) -> str:
         return "a very large number"
 
 
+def python_scalar(value: Any) -> Any:
+    """The Python scalar in a NumPy scalar, a 0-d array or a 0-d eager tensor; anything else as it is."""
+    if getattr(value, "ndim", None) != 0:
+        return value
+    if not hasattr(value, "item") and hasattr(value, "numpy"):
+        value = value.numpy()
+    return value.item() if hasattr(value, "item") else value
+
+
+def is_dtype(value: Any) -> bool:
+    """Whether `value` is a DType, TensorFlow's or ours, or a NumPy dtype."""
+    return hasattr(value, "as_datatype_enum") or (hasattr(value, "isnative") and hasattr(value, "itemsize"))
+
+
 def _to_float(value: Any) -> float:
     if isinstance(value, float):
         return value
@@ -135,7 +149,7 @@ def to_shape(value: Any) -> TensorShape:
 
 def _to_tensor(value: Any) -> Message:
     if isinstance(value, (str, bytes)):
-        return parse_text(value, TensorProto())
+        return from_text("tensor", "TensorProto", value)
     if is_message(value, "TensorProto"):
         return value
     raise expected("a TensorProto or its text", value)

@@ -8,14 +8,12 @@ from typing import Any
 
 from tfless import dtypes
 from tfless.ops.attrs import FIELD_OF_KIND, split_type
-from tfless.ops.messages import AttrValue, parse_text
+from tfless.ops.messages import AttrValue, from_text
 from tfless.proto.schema import Message
 
 QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 
 _TOKEN = re.compile(rf"(?:\s|#[^\n]*)*+({QUOTED}|[\w.+-]+|.|$)", re.ASCII | re.DOTALL)
-_ESCAPE = re.compile(rb"\\([0-7]{1,3}|[xX][\da-fA-F]+|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)", re.DOTALL)
-_LETTER_ESCAPES = dict(zip(b"abfnrtv\\?'\"", b"\a\b\f\n\r\t\v\\?'\"", strict=True))
 _BOOLS = {"true": True, "True": True, "1": True, "false": False, "False": False, "0": False}
 _DATA_TYPES = {"DT_INVALID": 0} | {dtype.proto_name: number for number, dtype in dtypes.BY_ENUM.items()}
 
@@ -30,7 +28,7 @@ def parse_default(text: str, attr_type: str) -> Message:
     if is_list and tokens == ["[", "]"]:
         return AttrValue(list={})
     if kind not in _SCALARS:
-        return parse_text(f"list {{ {field}: {text}\n}}" if is_list else f"{field}: {text}", AttrValue())
+        return from_text("op", "AttrValue", f"list {{ {field}: {text}\n}}" if is_list else f"{field}: {text}")
     if not is_list:
         (token,) = tokens
         return AttrValue(**{field: _SCALARS[kind](token)})
@@ -46,23 +44,12 @@ def parse_int(token: str) -> int:
     return number
 
 
-def unescape(quoted: str) -> bytes:
-    """The bytes of a string literal with C's escapes."""
+def parse_string(quoted: str) -> bytes:
+    from tfless.proto.text import unescape
+
     if not re.fullmatch(QUOTED, quoted, re.DOTALL):
         raise ValueError(f"{quoted} is not in quotes")
-    return _ESCAPE.sub(_escaped_bytes, quoted[1:-1].encode())
-
-
-def _escaped_bytes(match: re.Match[bytes]) -> bytes:
-    code = match[1]
-    if code[0] in _LETTER_ESCAPES:
-        return bytes([_LETTER_ESCAPES[code[0]]])
-    try:
-        if code[0] in b"uU":
-            return chr(int(code[1:], 16)).encode()
-        return bytes([int(code[1:], 16) if code[0] in b"xX" else int(code, 8)])
-    except (ValueError, OverflowError):
-        raise ValueError(f"\\{code.decode(errors='replace')} is not a valid escape") from None
+    return unescape(quoted[1:-1].encode(), long_hex=True)
 
 
 def _numeral(token: str) -> str:
@@ -84,7 +71,7 @@ def _bool(token: str) -> bool:
 
 
 _SCALARS: dict[str, Callable[[str], Any]] = {
-    "string": unescape,
+    "string": parse_string,
     "int": lambda token: parse_int(_numeral(token)),
     "float": _float,
     "bool": _bool,

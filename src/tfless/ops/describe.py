@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tfless.errors import OpNotFoundError, did_you_mean
-from tfless.ops.attrs import attr_to_python, dtype_from_enum
+from tfless.ops.attrs import attr_to_python, dtype_from_enum, shortest_float32
 from tfless.ops.registries import registry, releases, releases_with
 from tfless.proto.schema import Message
 
@@ -73,16 +73,8 @@ def _source(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_source, value))}]"
     if isinstance(value, float):
-        return repr(_shortest_float32(value))
+        return repr(shortest_float32(value))
     return repr(value.tolist() if hasattr(value, "tolist") else value)
-
-
-def _shortest_float32(value: float) -> float:
-    """0.1, where the float32 nearest to it is 0.10000000149011612."""
-    from array import array
-
-    roundings = (float(f"{value:.{digits}g}") for digits in range(1, 10))
-    return next((short for short in roundings if array("f", [short])[0] == value), value)
 
 
 def _differences(old: Message, new: Message) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tfless.errors import InvalidArgumentError
+from tfless.errors import Error, InvalidArgumentError, TruncatedError
 from tfless.proto.schema import Message, message_class
 
 AttrValue = message_class("op", "AttrValue")
@@ -13,11 +13,14 @@ TensorProto = message_class("tensor", "TensorProto")
 TensorShapeProto = message_class("tensor", "TensorShapeProto")
 
 
-def parse_text(text: str | bytes, message: Message) -> Message:
-    """Fill `message` from protobuf text, and return it."""
-    from google.protobuf import text_format
+def from_text(schema: str, name: str, text: str | bytes) -> Message:
+    """A message from protobuf text that came as an argument, where a fault is a mistake and not damage."""
+    from tfless.proto.text import parse_text
 
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     try:
-        return text_format.Parse(text, message)
-    except (text_format.ParseError, ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"not the text of a {message.DESCRIPTOR.name}: {error}") from error
+        # A fault on a last line that has no line end would be taken for a cut.
+        return parse_text(schema, name, data + b"\n", strict=True)
+    except Error as error:
+        reason = "a bracket is left open" if isinstance(error, TruncatedError) else error.reason
+        raise InvalidArgumentError(f"not the text of a {name}: {reason}") from None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import InvalidTypeError
-from tfless.ops.convert import brief, to_dtype
+from tfless.ops.convert import brief, is_dtype, python_scalar, to_dtype
 from tfless.proto.tensor import text_to_bytes
 from tfless.proto.variant import Variant
 
@@ -68,6 +68,8 @@ def as_operand(value: Any) -> Operand:
     try:
         if kind is np.ndarray:
             return _array_operand(value)
+        if _is_symbolic(value):
+            return as_operand(TensorRef(value.name and value.name.removesuffix(":0"), value.dtype))
         if hasattr(value, "__array__") or isinstance(_first_leaf(value), np.ndarray):
             return _array_operand(np.asarray(value))
         cells = np.array(value, object)
@@ -116,6 +118,14 @@ def describe(operand: Operand) -> str:
     return brief(items if shape else items[0])
 
 
+def _is_symbolic(value: Any) -> bool:
+    """Whether `value` names a tensor without holding one, as a TensorSpec or a graph's `tf.Tensor` does."""
+    has_values = hasattr(value, "__array__") and (
+        hasattr(value, "numpy") or not hasattr(value, "value_index")
+    )
+    return not has_values and is_dtype(getattr(value, "dtype", None)) and hasattr(value, "name")
+
+
 def _first_leaf(value: Any) -> Any:
     for _ in range(_MAX_RANK):
         if not isinstance(value, list | tuple) or not value:
@@ -142,14 +152,17 @@ def _array_operand(array: NDArray[Any]) -> Operand:
 
 
 def _python_scalar(item: Any) -> Any:
-    if getattr(item, "ndim", None) == 0:
-        item = item.item()
+    item = python_scalar(item)
     if type(item) in _SCALARS:
         return item
     if isinstance(item, int | float):  # an enum member, say
         return +item
     if isinstance(item, str):
         return text_to_bytes(item)
+    if is_dtype(item):
+        raise InvalidTypeError(
+            "must be a tensor, not a dtype; give one with no value as TensorRef(name, dtype)"
+        )
     if isinstance(item, list | tuple) or hasattr(item, "shape"):
         raise InvalidTypeError("must be rectangular, but its rows differ in length")
     if type(item) is TensorRef:

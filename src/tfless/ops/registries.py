@@ -8,13 +8,14 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import cache
 from itertools import compress, groupby
 from typing import Any
 
-from tfless.errors import InvalidArgumentError, InvalidTypeError, OpNotFoundError, did_you_mean
-from tfless.ops.messages import OpDef, OpList, parse_text
+from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, OpNotFoundError, did_you_mean
+from tfless.ops.messages import OpDef, OpList, from_text
 from tfless.proto.schema import Message, adopt, is_message, parse
 
 _GZIP = 16 + zlib.MAX_WBITS
@@ -39,8 +40,8 @@ class Registry(Mapping[str, Message]):
     def with_ops(self, *sources: object, replace: bool = False) -> Registry:
         """A new registry that also has these ops.
 
-        A source is an OpDef (see `define_op`) or an OpList: a message, its bytes or its text. Giving an op
-        that the registry has another definition is an error, unless `replace` is true.
+        A source is an OpDef (see `define_op`), a list of them, or an OpList: a message, its bytes, its text
+        or the `Path` of a file with either. Redefining an op is an error, unless `replace` is true.
         """
         from tfless.ops.validation import validate_op_def
 
@@ -57,7 +58,7 @@ class Registry(Mapping[str, Message]):
         return Registry(self._stored, custom)
 
     def get(self, name: str, default: Message = None) -> Message:
-        if name in self._custom:
+        if isinstance(name, str) and name in self._custom:
             return self._custom[name]
         number = self._number(name)
         return _definition(number) if number else default
@@ -69,7 +70,7 @@ class Registry(Mapping[str, Message]):
         return op_def
 
     def __contains__(self, name: object) -> bool:
-        return self._number(name) != 0 or name in self._custom
+        return isinstance(name, str) and (self._number(name) != 0 or name in self._custom)
 
     def __iter__(self) -> Iterator[str]:
         names = compress(_positions(), self._numbers)
@@ -79,7 +80,7 @@ class Registry(Mapping[str, Message]):
         return sum(1 for _ in self)
 
     def _number(self, name: object) -> int:
-        position = _positions().get(name)  # type: ignore[call-overload]
+        position = _positions().get(name) if isinstance(name, str) else None
         return 0 if position is None else int(self._numbers[position])
 
     def __repr__(self) -> str:
@@ -120,10 +121,17 @@ def releases_with(name: str) -> list[str]:
     return [release for release, ops in _registries().items() if name in ops]
 
 
-def release_ranges(chosen: list[str]) -> str:
+def release_ranges(chosen: Iterable[str]) -> str:
     """Releases as text, with neighbours joined: "1.12 to 2.4, 2.7"."""
-    runs = [list(run) for wanted, run in groupby(_registries(), chosen.__contains__) if wanted]
+    runs = [list(run) for wanted, run in groupby(_registries(), release_set(chosen).__contains__) if wanted]
     return ", ".join(run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
+
+
+def release_set(chosen: Iterable[str]) -> set[str]:
+    """The minor releases that some names stand for."""
+    if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+        raise InvalidTypeError(f"give the releases as a list such as ['2.4', '2.5'], not {chosen!r}")
+    return {registry(release).release for release in chosen}
 
 
 def signature_only(op_def: Message) -> bytes:
@@ -139,8 +147,20 @@ def signature_only(op_def: Message) -> bytes:
 
 def _op_list(source: object) -> Message:
     """An OpList of our own, which later changes to `source` do not reach."""
-    if isinstance(source, str):
-        return parse_text(source, OpList())
+    from tfless.proto.text import first_field
+
+    if isinstance(source, os.PathLike):
+        from tfless.storage.paths import as_location
+
+        with closing(as_location(source).open()) as file:
+            try:
+                return _op_list(bytes(file.read(0, file.size)))
+            except Error as error:
+                raise error.about(path=file.name) from None
+    if isinstance(source, str) or (isinstance(source, bytes) and first_field(source) == "op"):
+        return from_text("op", "OpList", source)
+    if isinstance(source, list | tuple):
+        return OpList(op=[adopt("op", "OpDef", op_def) for op_def in source])
     if is_message(source, "OpDef"):
         return OpList(op=[adopt("op", "OpDef", source)])
     return OpList(op=adopt("op", "OpList", source).op)

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from tfless.errors import Error, InvalidArgumentError, InvalidIndexError, InvalidTypeError
 from tfless.ops.messages import TensorShapeProto
-from tfless.proto.schema import Message, is_message
+from tfless.proto.schema import Message, adopt, is_message
 
 MAX_DIMENSION = (1 << 63) - 1
 
@@ -42,6 +42,8 @@ class TensorShape:
     @classmethod
     def from_proto(cls, proto: Message) -> TensorShape:
         """Read a stored shape, where any negative size is unknown: optimizers number them from -2 down."""
+        if not hasattr(proto, "unknown_rank"):
+            proto = adopt("tensor", "TensorShapeProto", proto)
         return cls(None if proto.unknown_rank else [None if d.size < 0 else d.size for d in proto.dim])
 
     def as_proto(self) -> Message:
@@ -99,11 +101,14 @@ class TensorShape:
     @overload
     def __getitem__(self, key: slice) -> TensorShape: ...
     def __getitem__(self, key: int | slice) -> int | TensorShape | None:
-        if isinstance(key, slice):
-            return self if self._dims is None else TensorShape(self._dims[key])
-        if self._dims is not None and not -len(self._dims) <= key < len(self._dims):
-            raise InvalidIndexError(f"the shape {self} has no dimension {key}")
-        return None if self._dims is None else self._dims[key]
+        if self._dims is None:
+            return self if isinstance(key, slice) else None
+        try:
+            return TensorShape(self._dims[key]) if isinstance(key, slice) else self._dims[key]
+        except IndexError:
+            raise InvalidIndexError(f"the shape {self} has no dimension {key}") from None
+        except (TypeError, ValueError):
+            raise InvalidTypeError(f"a shape's index is an integer or a slice of them, not {key!r}") from None
 
     def __eq__(self, other: object) -> bool:
         try:

@@ -18,7 +18,7 @@ from typing import NoReturn
 from tfless import dtypes
 from tfless.errors import InvalidArgumentError, InvalidTypeError, printable
 from tfless.ops.attrs import FIELD_OF_KIND
-from tfless.ops.defaults import QUOTED, parse_default, parse_int, unescape
+from tfless.ops.defaults import QUOTED, parse_default, parse_int, parse_string
 from tfless.ops.messages import OpDef
 from tfless.ops.validation import SPEC_DTYPES, validate_op_def
 from tfless.proto.schema import Message
@@ -56,10 +56,10 @@ def define_op(
     """The OpDef that TensorFlow would register for these specs, each group `["x: T"]` or `{"x": "T"}`."""
     op_def = parse_specs(name, inputs=inputs, outputs=outputs, attrs=attrs)
     op_def.control_output.extend(spec_lines(control_outputs))
-    op_def.is_stateful |= stateful
-    op_def.is_commutative = commutative
-    op_def.is_aggregate = aggregate
-    op_def.allows_uninitialized_input = allows_uninitialized_input
+    op_def.is_stateful |= bool(stateful)
+    op_def.is_commutative = bool(commutative)
+    op_def.is_aggregate = bool(aggregate)
+    op_def.allows_uninitialized_input = bool(allows_uninitialized_input)
     validate_op_def(op_def)
     return op_def
 
@@ -187,7 +187,7 @@ def _parse_allowed_string(cursor: _Cursor, allowed: Message) -> None:
     start = cursor.position
     quoted = cursor.take(QUOTED) or cursor.fail(f"Trouble parsing allowed string at '{cursor.rest}'")
     try:
-        allowed.s.append(unescape(quoted))
+        allowed.s.append(parse_string(quoted))
     except ValueError as error:
         cursor.fail(f'Trouble unescaping "{quoted[1:-1]}", got error: {error}', start)
 

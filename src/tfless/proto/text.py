@@ -25,7 +25,7 @@ _SPACE = rb"\s*+(?:\#[^\n]*+\s*+)*+"
 _STRING = rb""""(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'"""
 _STEP = re.compile(
     rb"(?: (\w++ | \[[\w./-]++\]) %(_)b (?: : %(_)b | (?=[{<\[]) ) )?"  # No name inside a list.
-    rb"(?: ([{}<>\[\]]) | ([\w.+-]++ | (?:(?:%(string)b) %(_)b)++) | . ) %(_)b (?: [,;] %(_)b )?"
+    rb"(?: ([{}<>\[\]]) | ([\w.+-]++ | (?:(?:%(string)b) %(_)b)++) | . ) %(_)b (?: ([,;]) %(_)b )?"
     % {b"_": _SPACE, b"string": _STRING},
     re.VERBOSE,
 )
@@ -34,11 +34,17 @@ _CLOSER = {b"{": b"}", b"<": b">", b"[": b"]"}
 _MEMO_TOKEN_BYTES, _MEMO_ENTRIES = 64, 4096
 
 
-def parse_text(schema: str, name: str, data: bytes, path: str | None = None) -> Message:
-    """Decode a text message. Fields that the schema lacks are skipped; errors give the line."""
+def parse_text(
+    schema: str, name: str, data: bytes, path: str | None = None, *, strict: bool = False
+) -> Message:
+    """Decode a text message; errors give the line.
+
+    A field that the schema lacks is skipped, and of two values for one field the last counts. `strict`
+    refuses both, and stray or missing commas, which suits text that a person typed.
+    """
     require_text_size(len(data), path)
     try:
-        return parse(schema, name, memoryview(_to_wire(data, message_class(schema, name).DESCRIPTOR)))
+        return parse(schema, name, memoryview(_to_wire(data, message_class(schema, name).DESCRIPTOR, strict)))
     except Error as error:
         raise error.about(path=path) from None
 
@@ -67,18 +73,26 @@ class _Field(NamedTuple):
     tag: bytes
     encode: Callable[[bytes], bytes] | None  # For a scalar.
     message: Any  # The descriptor of a message field's type.
+    is_repeated: bool
     memo: dict[bytes, bytes]  # Short tokens, encoded with the tag. Most of a graph is a few of them.
 
 
-def _to_wire(data: bytes, message: Any) -> bytearray:
+def _to_wire(data: bytes, message: Any, strict: bool) -> bytearray:
     fields, wire = _fields(message), bytearray()
+    given: set[tuple[int, bytes]] = set()  # With `strict`, the depth and tag of each single field so far.
     closer = listed = None  # What ends the innermost bracket; the name of the list that it is, if it is one.
     stack: list[tuple[Any, ...]] = []
+    previous = None
     for step in _STEP.finditer(data, _start(data)):
-        name, bracket, token = step.groups()
+        name, bracket, token, _ = step.groups()
         try:
+            if strict:
+                _check_separator(previous, step, listed is not None)
+                previous = step
             if bracket is not None and bracket == closer and name is None:
                 inner = wire
+                if strict:
+                    given = {single for single in given if single[0] < len(stack)}
                 message, fields, wire, closer, listed, tag = stack.pop()
                 if tag:
                     wire += tag + varint(len(inner))
@@ -88,6 +102,10 @@ def _to_wire(data: bytes, message: Any) -> bytearray:
                 raise ValueError
             name = name or listed
             field = fields.get(name)
+            if strict and not (field and field.is_repeated):
+                if field is None or bracket == b"[" or (len(stack), field.tag) in given:
+                    raise ValueError
+                given.add((len(stack), field.tag))
             if token is not None:
                 if field is not None:
                     wire += field.memo.get(token) or _scalar(field, token)
@@ -113,6 +131,14 @@ def _to_wire(data: bytes, message: Any) -> bytearray:
     return wire
 
 
+def _check_separator(previous: re.Match[bytes] | None, step: re.Match[bytes], is_in_list: bool) -> None:
+    """None follows an opening bracket, and in a list, commas go between the items and nowhere else."""
+    if previous and (is_in_list or previous[2] in _CLOSER):
+        is_between_items = previous[2] not in _CLOSER and step[2] != b"]"
+        if previous[4] != (b"," if is_between_items else None):
+            raise ValueError
+
+
 def _scalar(field: _Field, token: bytes) -> bytes:
     if field.encode is None:
         raise ValueError
@@ -131,7 +157,7 @@ def _expanded_any(any_type: Any, name: Any, wire: bytearray) -> _Field | None:
     url, fields = name[1:-1], _fields(any_type)
     wire += fields[b"type_url"].tag + varint(len(url)) + url
     message = any_type.file.message_types_by_name.get(url.rpartition(b".")[2].decode())
-    return _Field(fields[b"value"].tag, None, message, {})
+    return _Field(fields[b"value"].tag, None, message, False, {})
 
 
 @cache
@@ -139,8 +165,12 @@ def _fields(message: Any) -> dict[bytes | None, _Field]:
     fields: dict[bytes | None, _Field] = {}
     for field in message.fields if message else ():
         wire_type, encode = _encoding(field)
+        # Protobuf 7 has only the first of these, and releases before 6 only the second.
+        is_repeated = (
+            field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED
+        )
         fields[field.name.encode()] = _Field(
-            varint(field.number << 3 | wire_type), encode, field.message_type, {}
+            varint(field.number << 3 | wire_type), encode, field.message_type, is_repeated, {}
         )
     return fields
 
@@ -189,32 +219,36 @@ def _float(layout: str, token: bytes) -> bytes:
 
 _STRING_PART = re.compile(b"(%b)%b" % (_STRING, _SPACE))
 _PYTHON_ESCAPES = re.compile(rb"""(?:[^\\]++|\\[0-3abfnrtv'"\\])*+""")
-_ESCAPE = re.compile(rb"\\([0-7]{1,3}|x[0-9a-fA-F]{1,2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
+_ESCAPE = rb"(?s)\\([0-7]{1,3}|[xX][0-9a-fA-F]%b|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
 _LETTER_ESCAPES = dict(zip(b"abfnrtv'\"\\?", b"\a\b\f\n\r\t\v'\"\\?", strict=True))
 
 
 def _string(token: bytes) -> bytes:
     if token[0] not in b"\"'":
         raise ValueError
-    value = b"".join(_unescape(part[1:-1]) for part in _STRING_PART.findall(token))
+    value = b"".join(unescape(part[1:-1]) for part in _STRING_PART.findall(token))
     return varint(len(value)) + value
 
 
-def _unescape(text: bytes) -> bytes:
+def unescape(text: bytes, *, long_hex: bool = False) -> bytes:
+    """Undo C's escapes, or raise ValueError. A hex escape has two digits at most, unless `long_hex`."""
     if b"\\" not in text:
         return text
     if _PYTHON_ESCAPES.fullmatch(text):
         return text.decode("unicode_escape").encode("latin-1")
-    return _ESCAPE.sub(_escaped, text)
+    return re.sub(_ESCAPE % (b"+" if long_hex else b"{1,2}"), _escaped, text)
 
 
 def _escaped(escape: re.Match[bytes]) -> bytes:
     code = escape[1]
-    if code.isdigit():
-        return bytes([int(code, 8) & 0xFF])
-    if len(code) == 1:
+    if code[0] in _LETTER_ESCAPES:
         return bytes([_LETTER_ESCAPES[code[0]]])
-    return bytes([int(code[1:], 16)]) if code.startswith(b"x") else chr(int(code[1:], 16)).encode()
+    try:
+        if code[0] in b"uU":
+            return chr(int(code[1:], 16)).encode()
+        return bytes([int(code[1:], 16) if code[0] in b"xX" else int(code, 8)])
+    except (ValueError, OverflowError):
+        raise ValueError(f"\\{code.decode(errors='replace')} is not a valid escape") from None
 
 
 def _line(data: bytes, step: re.Match[bytes]) -> int:
