@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from tfless.errors import Error
+from tfless.errors import Error, InvalidTypeError
 from tfless.formats.graphdef.outline import LARGE_FIELD_BYTES, is_reference
 from tfless.graph.nodes import Node
 from tfless.graph.ports import Ports, resolve_ports, type_name
 from tfless.graph.signatures import format_shape
 from tfless.ops import TensorShape
+from tfless.ops.attrs import shortest_float32, text_or_bytes
 from tfless.proto.schema import Message
 from tfless.proto.tensor import to_array
 
@@ -27,7 +28,9 @@ def format_nodes(nodes: Iterable[Node]) -> Iterator[str]:
     Attributes that hold their default, follow from the inputs or start with `_` are left out; the comment
     gives the output dtypes.
     """
-    for function, members in groupby(nodes, lambda node: node.function):
+    if not isinstance(nodes, Iterable):
+        raise InvalidTypeError(f"give a list of nodes, such as model.nodes, not {type(nodes).__name__}")
+    for function, members in groupby(map(_checked, nodes), lambda node: node.function):
         body = list(members)
         if function is None:
             yield from map(_format_call, body)
@@ -47,9 +50,15 @@ def format_nodes(nodes: Iterable[Node]) -> Iterator[str]:
 
 def describe_node(node: Node) -> dict[str, Any]:
     """A node as JSON values, with all its attributes."""
-    attrs = {name: plain_value(value) for name, value in sorted(node.attrs.stored.items())}
+    attrs = {name: plain_value(value) for name, value in sorted(_checked(node).attrs.stored.items())}
     fields = ("name", "op", "function", "inputs", "device")
     return {field: getattr(node, field) for field in fields} | {"attrs": attrs}
+
+
+def _checked(node: object) -> Node:
+    if not isinstance(node, Node):
+        raise InvalidTypeError(f"expected one of a model's nodes, not {type(node).__name__}")
+    return node
 
 
 def _format_call(node: Node) -> str:
@@ -111,13 +120,13 @@ def _items(value: Message) -> tuple[str, Iterable[Any]]:
 
 def _format_item(field: str, item: Any) -> str:
     if field == "tensor":
-        small = _small_values(item, _text_or_bytes)
+        small = _small_values(item, text_or_bytes)
         return f"<{type_name(item.dtype)}{format_shape(item.tensor_shape)}>" if small is None else repr(small)
     if field == "func":
         attrs = ", ".join(f"{name}={format_value(item.attr[name])}" for name in sorted(item.attr))
         return str(item.name) + f"({attrs})" * bool(attrs)
     if field == "s":
-        return repr(_text_or_bytes(item[:MAX_SHOWN_BYTES])) + "..." * (len(item) > MAX_SHOWN_BYTES)
+        return repr(text_or_bytes(item[:MAX_SHOWN_BYTES])) + "..." * (len(item) > MAX_SHOWN_BYTES)
     return str(_plain_item(field, item))
 
 
@@ -125,7 +134,7 @@ def _plain_item(field: str, item: Any) -> Any:
     if field == "s":
         return _text(item)
     if field == "f":
-        return _shortest(item)
+        return shortest_float32(item)
     if field == "type":
         return type_name(item)
     if field == "shape":
@@ -160,7 +169,9 @@ def _small_values(tensor: Message, read_string: Callable[[bytes], Any]) -> Any:
     kind = type_name(tensor.dtype)
     if kind in ("variant", "resource"):
         return None
-    convert = {"string": read_string, "float32": _shortest, "complex64": str, "complex128": str}.get(kind)
+    convert = {"string": read_string, "float32": shortest_float32, "complex64": str, "complex128": str}.get(
+        kind
+    )
     return _map_nested(convert, array.tolist()) if convert else array.tolist()
 
 
@@ -170,15 +181,3 @@ def _map_nested(convert: Any, value: Any) -> Any:
 
 def _text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
-
-
-def _text_or_bytes(data: bytes) -> str | bytes:
-    text = data.decode(errors="replace")
-    return text if text.encode() == data else data
-
-
-def _shortest(value: float) -> float:
-    """0.1 for the float32 nearest to 0.1, rather than 0.10000000149011612."""
-    import numpy as np
-
-    return float(str(np.float32(value)))

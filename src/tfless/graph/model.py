@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from functools import cached_property
 from typing import Any, get_args
 
 from tfless import ops
-from tfless.errors import DataLossError, InvalidArgumentError
+from tfless.errors import DataLossError, InvalidArgumentError, InvalidTypeError
 from tfless.formats.graphdef.file import GraphFile, bodies, from_message, read_graph_file
-from tfless.formats.graphdef.sniff import Kind
+from tfless.formats.graphdef.sniff import HEAD_BYTES, Kind, sniff
 from tfless.graph.find import find_graph
-from tfless.graph.nodes import Node
+from tfless.graph.nodes import Node, not_among
 from tfless.graph.signatures import Signature, read_signature
 from tfless.proto.schema import Message, adopt, is_message, parse
 from tfless.resolve import resolve
 from tfless.storage.location import Location
 from tfless.storage.paths import StorageOptions
+from tfless.storage.source import BytesSource
 
 # A larger file keeps its large constants on disk until they are asked for.
 IN_MEMORY_BYTES = 16 << 20
 
 # Where a SavedModel names its set-up op. It is no signature that can be called.
 INIT_OP_SIGNATURE = "__saved_model_init_op"
+
+
+class _Signatures(dict[str, Signature]):
+    def __missing__(self, name: str) -> Signature:
+        raise not_among("signature", name, self)
 
 
 class Model:
@@ -36,6 +42,7 @@ class Model:
     def __init__(self, file: GraphFile, meta_graph: Message, place: Location | None) -> None:
         self.file = file
         self.meta_graph = meta_graph
+        self.place = place
         self.path = str(place) if place else None
         self.folder = place.parent if place and file.kind == "SavedModel" else None
         info, versions = meta_graph.meta_info_def, meta_graph.graph_def.versions
@@ -68,7 +75,7 @@ class Model:
     @cached_property
     def signatures(self) -> dict[str, Signature]:
         stored = self.meta_graph.signature_def
-        return {name: read_signature(stored[name]) for name in sorted(stored)}
+        return _Signatures((name, read_signature(stored[name])) for name in sorted(stored))
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -130,20 +137,26 @@ class Model:
 
 
 def load_all(path: Any, *, storage_options: StorageOptions = None) -> list[Model]:
-    """A Model for each tag set at `path`, or in a GraphDef, MetaGraphDef or SavedModel message."""
+    """A Model for each tag set. `path` is as for `load`."""
     file, place = _read(path, storage_options)
     return [Model(file, meta, place) for meta in file.meta_graphs]
 
 
 def load(
-    path: Any, tags: str | Iterable[str] | None = None, *, storage_options: StorageOptions = None
+    path: Any, tags: str | Collection[str] | None = None, *, storage_options: StorageOptions = None
 ) -> Model:
-    """The graph at `path`. Of several, the one with `tags`; by default, the one meant for serving."""
+    """The graph at `path`. Of several, the one with `tags`; by default, the one meant for serving.
+
+    In place of a path, this takes a GraphDef, MetaGraphDef or SavedModel (a message or its bytes), a
+    `tf.Graph` or a Model.
+    """
+    if isinstance(path, Model) and tags is None:
+        return path
     file, place = _read(path, storage_options)
     main = Model(file, file.main_graph(), place)
     if tags is None:
         return main
-    wanted = tuple(sorted(set(tags.replace(",", " ").split() if isinstance(tags, str) else tags)))
+    wanted = _tag_set(tags)
     if wanted not in main.tag_sets:
         known = " and ".join(repr(",".join(tag_set)) for tag_set in main.tag_sets)
         raise InvalidArgumentError(
@@ -152,11 +165,23 @@ def load(
     return Model(file, file.meta_graphs[main.tag_sets.index(wanted)], place)
 
 
-def as_model(model: Any) -> Model:
-    return model if isinstance(model, Model) else load(model)
+def _tag_set(tags: object) -> tuple[str, ...]:
+    names = tags.replace(",", " ").split() if isinstance(tags, str) else tags
+    if isinstance(names, Collection) and all(isinstance(name, str) for name in names):
+        return tuple(sorted(set(names)))
+    raise InvalidTypeError(f"give tags as a string such as 'serve,gpu' or a list of strings, not {tags!r}")
 
 
 def _read(path: Any, storage_options: StorageOptions) -> tuple[GraphFile, Location | None]:
+    if isinstance(path, Model):
+        return path.file, path.place
+    if hasattr(path, "as_graph_def"):
+        path = path.as_graph_def()
+    # Bytes may also be a path, but that has no line feed: the tag of every message's first field.
+    if isinstance(path, bytearray | memoryview) or (
+        isinstance(path, bytes) and (b"\n" in path or sniff(path[:HEAD_BYTES]))
+    ):
+        return read_graph_file(BytesSource(bytes(path)), in_place=False), None
     for kind in get_args(Kind):
         if is_message(path, kind):
             return from_message(kind, adopt("graph", kind, path)), None

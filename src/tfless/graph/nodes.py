@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tfless.errors import Error
+from tfless.errors import Error, NotFoundError
 from tfless.ops import AttrValue, attr_to_python
 from tfless.proto.schema import Message
 
 if TYPE_CHECKING:
     from tfless.graph.model import Model
+
+
+class NameNotFoundError(NotFoundError, KeyError):
+    """A model has no signature, or a node no attribute, of that name."""
+
+
+def not_among(what: str, name: object, known: Iterable[str]) -> NameNotFoundError:
+    return NameNotFoundError(f"there is no {what} {name!r}; there are: {', '.join(known) or 'none'}")
 
 
 class Node:
@@ -58,6 +66,8 @@ class Attrs(Mapping[str, Any]):
         self.stored = attr_values(node.proto, node.model.op_def(node.op))
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self.stored:
+            raise not_among("attribute", name, self)
         value = self.stored[name]
         if value.WhichOneof("value") is None:  # How graphs from before 2016 store an empty list.
             return []

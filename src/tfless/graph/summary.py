@@ -9,7 +9,7 @@ from typing import Any
 from tfless import ops
 from tfless.formats.graphdef.file import bodies
 from tfless.graph.calls import plain_value, shape_list
-from tfless.graph.model import Model, as_model
+from tfless.graph.model import Model, load
 from tfless.graph.ports import type_name
 from tfless.graph.signatures import TensorSpec, saved_functions
 
@@ -47,7 +47,7 @@ def count_ops(model: Model) -> Counter[str]:
 
 def summarize(model: Any) -> dict[str, Any]:
     """Everything about a Model, or the one at a path, except its nodes; as JSON values."""
-    model = as_model(model)
+    model = load(model)
     graph, counts = model.meta_graph.graph_def, count_ops(model)
     used = sorted(op for op in counts if op not in model.functions)
     effects = {effect: [op for op in used if effect_of(op) == effect] for effect in _EFFECTS}

@@ -37,6 +37,16 @@ class Layout:
         object.__setattr__(self, "minor_to_major", order)
         if sorted(order) != list(range(len(order))):
             raise InvalidArgumentError(f"minor_to_major {order} is not a permutation of the axes")
+        if self.tiles != ():
+            tiles = tuple(optional_integers(tile, "a tile") for tile in sequence(self.tiles, "tiles"))
+            object.__setattr__(self, "tiles", tiles)
+        numbers = (
+            self.tail_padding_alignment_in_elements,
+            self.element_size_in_bits,
+            self.memory_space,
+            self.dynamic_shape_metadata_prefix_bytes,
+        )
+        integers(numbers, "a layout's alignment, element size, memory space and prefix size")
         if self.tail_padding_alignment_in_elements < 1:
             raise InvalidArgumentError("a layout's tail padding alignment must be at least 1")
 
@@ -90,6 +100,19 @@ def integers(values: Iterable[Any], what: str) -> tuple[int, ...]:
         return tuple(map(operator.index, values))
     except TypeError:
         raise InvalidTypeError(f"{what} must be a sequence of integers, not {values!r}") from None
+
+
+def optional_integers(values: Iterable[Any], what: str) -> tuple[int | None, ...]:
+    try:
+        return tuple([None if value is None else operator.index(value) for value in values])
+    except TypeError:
+        raise InvalidTypeError(f"{what} must be a sequence of integers, not {values!r}") from None
+
+
+def sequence(values: Iterable[Any], what: str) -> tuple[Any, ...]:
+    if not isinstance(values, Iterable):
+        raise InvalidTypeError(f"{what} must be a sequence, not {values!r}")
+    return tuple(values)
 
 
 def from_proto_sizes(sizes: Iterable[int]) -> tuple[int | None, ...]:

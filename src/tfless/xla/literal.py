@@ -63,6 +63,8 @@ class Literal:
         Older XLA does not record the size of a dynamic dimension. Such a literal is an error, unless
         `padding` asks for all of its data, the uninitialised part included.
         """
+        if is_message(data, "LiteralProto"):
+            return cls.from_proto(data, padding=padding)
         try:
             data = data if isinstance(data, bytes) else bytes(memoryview(data))
         except TypeError:
@@ -100,6 +102,13 @@ class Literal:
 
     def to_proto(self) -> Message:
         return parse("xla", "LiteralProto", self.to_bytes())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if not self._shape.is_array:
+            raise InvalidTypeError(f"a literal of shape {self._shape} is not one array; call to_numpy")
+        if copy is False:
+            raise InvalidArgumentError("a literal's array is always a copy")
+        return self.to_numpy() if dtype is None else self.to_numpy().astype(dtype, copy=False)
 
     def __eq__(self, other: object) -> bool:
         """Whether the shapes, layouts included, and the bits of the values are the same."""
@@ -140,7 +149,10 @@ def _as_array(value: Any) -> Any:
             f"Non-tuple or Numpy array encountered in conversion to XLA literal: got {type(value).__name__}. "
             "Give it a dtype with np.asarray."
         )
-    return np.asarray(value)
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:  # A traced tensor, say, which has no values.
+        raise InvalidTypeError(f"the {type(value).__name__} cannot be made an array: {error}") from error
 
 
 def _shape_of(value: Any, depth: int) -> Shape:

@@ -12,7 +12,7 @@ from tfless.errors import DataLossError, InvalidArgumentError, InvalidTypeError,
 from tfless.proto.schema import Message, adopt, is_message, message_class
 from tfless.proto.wire import BYTES, Scanner
 from tfless.storage.source import BytesSource
-from tfless.xla.layout import Layout, from_proto_sizes, integers, to_proto_sizes
+from tfless.xla.layout import Layout, from_proto_sizes, optional_integers, sequence, to_proto_sizes
 from tfless.xla.types import PrimitiveType, to_numpy_dtype, to_primitive_type
 
 if TYPE_CHECKING:
@@ -40,6 +40,10 @@ class Shape:
     tuple_shapes: tuple[Shape, ...] = ()
 
     def __post_init__(self) -> None:
+        if not isinstance(self.element_type, PrimitiveType):
+            raise InvalidTypeError(
+                f"{self.element_type!r} is no PrimitiveType; use Shape.parse or Shape.array"
+            )
         kind, rank = self.element_type.text, self.rank
         if not self.is_array and (self.dimensions or self.layout):
             raise InvalidArgumentError(f"a {kind} shape has no dimensions or layout")
@@ -72,18 +76,17 @@ class Shape:
             raise InvalidTypeError(
                 f"an XLA array cannot hold {dtype!r}, which stands for {element_type.name}"
             )
-        given = list(dimensions)
-        bounds = iter(integers([size for size in given if size is not None], "dimensions"))
-        sizes = tuple(None if size is None else next(bounds) for size in given)
+        sizes = optional_integers(dimensions, "dimensions")
         if dynamic_dimensions is None:
             dynamic_dimensions = (size is None for size in sizes)
         if not isinstance(layout, Layout):
-            layout = Layout.default(len(sizes)) if layout is None else Layout(tuple(layout))
-        return cls(element_type, sizes, tuple(map(bool, dynamic_dimensions)), layout)
+            layout = Layout.default(len(sizes)) if layout is None else Layout(sequence(layout, "layout"))
+        flags = tuple(map(bool, sequence(dynamic_dimensions, "dynamic_dimensions")))
+        return cls(element_type, sizes, flags, layout)
 
     @classmethod
     def tuple_of(cls, shapes: Iterable[Shape]) -> Shape:
-        members = tuple(shapes)
+        members = sequence(shapes, "a tuple's shapes")
         if not all(isinstance(member, Shape) for member in members):
             raise InvalidTypeError("a tuple shape holds Shape objects; convert others with Shape.from_object")
         return cls(PrimitiveType.TUPLE, tuple_shapes=members)

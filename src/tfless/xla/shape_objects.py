@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError
+from tfless.proto.schema import is_message
 from tfless.xla.metadata import safe_text
 from tfless.xla.shape import Shape, check_nesting
 from tfless.xla.types import PrimitiveType, is_valid_numpy_type, to_primitive_type
@@ -26,6 +27,8 @@ def shape_from_pair(pair: Any, depth: int = 0) -> Shape:
 def shape_from_object(value: object, depth: int = 0) -> Shape:
     if isinstance(value, Shape):
         return value
+    if is_message(value, "ShapeProto"):
+        return Shape.from_proto(value)
 
     def refuse(reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{reason}; got {safe_text(value, repr)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from tfless import dtypes
@@ -14,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class PrimitiveType(IntEnum):
-    """What a shape holds: `F32`, `PRED`, `BF16` and the other element types, or one of the four below."""
+    """What a shape holds: `F32`, `PRED`, `BF16` and the other element types, or one of the four below.
+
+    `PrimitiveType(...)` finds one by number or by name.
+    """
 
     _ignore_ = "number element"
 
@@ -27,6 +31,10 @@ class PrimitiveType(IntEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> PrimitiveType:
+        if isinstance(value, str) and (text := value.lower().removesuffix("_type")) in BY_TEXT:
+            return BY_TEXT[text]
+        if not isinstance(value, Integral):
+            raise InvalidTypeError(f"XLA has no primitive type {value!r}; give a name such as 'f32'")
         if value == 0:
             raise InvalidTypeError("PRIMITIVE_TYPE_INVALID (0) is not a type: the element type is unset")
         raise UnimplementedError(f"XLA primitive type {value!r} is unknown; a newer tfless may have it")
@@ -59,12 +67,7 @@ def to_numpy_dtype(primitive_type: int | str) -> np.dtype[Any]:
     """The dtype for a PrimitiveType, its number or its name. TUPLE gives the object dtype."""
     import numpy as np
 
-    if isinstance(primitive_type, str):
-        text = primitive_type.lower().removesuffix("_type")
-        if text not in BY_TEXT:
-            raise InvalidTypeError(f"XLA has no primitive type {primitive_type!r}; give a name such as 'f32'")
-        primitive_type = BY_TEXT[text]
-    member = PrimitiveType(primitive_type)
+    member = PrimitiveType(primitive_type)  # type: ignore[arg-type]
     return np.dtype(object) if member is PrimitiveType.TUPLE else member.dtype.numpy
 
 
@@ -73,6 +76,8 @@ def to_primitive_type(dtype: Any) -> PrimitiveType:
     import numpy as np
 
     known = dtypes.BY_NAME.get(dtype) if isinstance(dtype, str) else dtype
+    if not isinstance(known, DType) and hasattr(known, "as_datatype_enum"):  # TensorFlow's
+        known = dtypes.as_dtype(known)
     if not isinstance(known, DType):
         try:
             # NumPy reads None as float64.

@@ -62,9 +62,8 @@ class Computation:
         data = bytearray()
         for _, _, start, end, _ in self._fields:
             if end - start > _SMALL_INSTRUCTION:
-                one = _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)[
-                    0
-                ].SerializeToString()
+                instruction, _ = _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)
+                one = instruction.SerializeToString()
             else:
                 one = self._scanner.read(start, end)
             data += bytes_header(_INSTRUCTIONS, len(one)) + one

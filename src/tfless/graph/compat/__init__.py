@@ -7,14 +7,15 @@ from typing import Any
 
 from tfless import ops
 from tfless.graph.compat.problems import STOPS_LOADING, Finding, Problem
-from tfless.graph.model import as_model
+from tfless.graph.model import load
+from tfless.ops.registries import release_set
 
 
 def findings(model: Any) -> list[Finding]:
     """Everything that any release objects to in a Model, or the one at a path; the worst first."""
     from tfless.graph.compat.examine import examine
 
-    return examine(as_model(model))
+    return examine(load(model))
 
 
 def review(model: Any, release: str | None = None) -> list[Problem]:
@@ -41,7 +42,9 @@ def nearest_release(release: str, among: Iterable[str]) -> str | None:
     known = ops.releases()
     position = known.index(ops.registry(release).release)
     return min(
-        among, key=lambda other: (abs(known.index(other) - position), -known.index(other)), default=None
+        release_set(among),
+        key=lambda other: (abs(known.index(other) - position), -known.index(other)),
+        default=None,
     )
 
 
