@@ -33,7 +33,7 @@ def cpu_seconds():
 
 
 def on_cluster(scratch, threads, work):
-    """The time of `work(mapper)`, and what it cost. The scheduler runs in the client's process."""
+    """The time of `work(mapper)`, the client's CPU time, and a note. The client runs the scheduler too."""
     with (
         distributed.LocalCluster(
             n_workers=2,
@@ -51,20 +51,24 @@ def on_cluster(scratch, threads, work):
         theirs = sum(client.run(time.process_time).values()) - sum(theirs.values())
         assert client.run(os.getpid) == pids, "a worker was restarted"
         peak = max(client.run(peak_memory).values())
-    return (
-        seconds,
-        f"worker peak {peak:.0f} MB; CPU: workers {theirs:.1f} s, client and scheduler {ours:.1f} s",
-    )
+    note = f"worker peak {peak:.0f} MB; CPU: workers {theirs:.1f} s, client and scheduler {ours:.1f} s"
+    return seconds, ours, note
 
 
 def run(scratch):
     write(prefix := scratch / "model.ckpt")
     for tool in (tfless.stats, tfless.verify):
         theirs = best_of(lambda tool=tool: tool(prefix), 1)
-        ours, note = on_cluster(scratch, 1, lambda mapper, tool=tool: tool(prefix, mapper=mapper))
+        ours, _, note = on_cluster(scratch, 1, lambda mapper, tool=tool: tool(prefix, mapper=mapper))
         yield Row(f"{tool.__name__}, 8 GB on disk", ours, "local threads", theirs, note=note)
     with served(scratch) as url:
-        ours, note = on_cluster(scratch, 8, lambda mapper: tfless.stats(f"{url}/model.ckpt", mapper=mapper))
+        ours, client, note = on_cluster(
+            scratch, 8, lambda mapper: tfless.stats(f"{url}/model.ckpt", mapper=mapper)
+        )
         requests, nbytes = traffic(url)
         note += f"; {requests:,} requests, {nbytes / 1e6:,.1f} MB"
         yield Row("stats, 8 GB at 30 ms and 50 MB/s a connection, 8 threads a worker", ours, note=note)
+    # 125 times the data on 32 times the workers, but still one client.
+    workers, client = ours * 125 / 32, client * 125
+    note = f"not measured: the larger of {workers:.0f} s on each worker and {client:.0f} s on the client"
+    yield Row("estimate: the same for 1 TB on 64 workers", max(workers, client), note=note)

@@ -290,6 +290,10 @@ def test_damage_is_found_before_anything_is_reported_or_published(cluster, run, 
         assert not os.listdir(run.parent / "copy")
 
 
+def test_tasks_are_shared_out_from_the_start(cluster):
+    assert len(set(cluster(lambda task: os.getpid(), range(2)))) == 2
+
+
 def test_a_failure_waits_for_the_tasks_that_are_running(cluster, tmp_path):
     def work(task):
         import time

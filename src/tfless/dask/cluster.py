@@ -6,6 +6,7 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Self
 
 from tfless import __version__, errors
@@ -60,15 +61,22 @@ class Cluster:
 
     @property
     def threads(self) -> int:
+        return len(self._seats())
+
+    def _seats(self) -> list[str]:
+        """Each worker's address, once for each of its threads, taking turns with the others."""
         with self._failures():
-            return sum(self.client.nthreads().values())
+            counts: dict[str, int] = self.client.nthreads()
+        turns = range(max(counts.values(), default=0))
+        return [worker for turn in turns for worker, count in counts.items() if turn < count]
 
     def __call__(self, work: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterator[Result]:
         """The results in order. A task whose worker dies is run again by Dask, and counted once."""
         if not tasks:
             return
         packed, files = pack(work)
-        threads = max(self.threads, 1)
+        seats = self._seats()
+        threads = max(len(seats), 1)
         size = min(max(1, len(tasks) // (threads * _GROUPS_AHEAD)), MAX_GROUP)
         groups = (Parcel(pickle.dumps(tasks[at : at + size])) for at in range(0, len(tasks), size))
         ahead: deque[Any] = deque()
@@ -76,10 +84,11 @@ class Cluster:
             with self._failures():
                 # As a task's result rather than scattered data, so that Dask can make it again if it is lost.
                 parcel = self.client.submit(_same, Parcel(packed), key=new_key("work"))
+                submit = partial(self.client.submit, _run, parcel, allow_other_workers=bool(seats))
                 for number, group in enumerate(groups):
-                    ahead.append(
-                        self.client.submit(_run, parcel, group, key=new_key("run"), priority=-number)
-                    )
+                    # Left alone, Dask would queue the tasks where the parcel is. It may still move them.
+                    worker = seats[number % len(seats)] if seats else None
+                    ahead.append(submit(group, key=new_key("run"), priority=-number, workers=worker))
                     if len(ahead) > threads * _GROUPS_AHEAD:
                         yield from _outcome(ahead.popleft().result(), files)
                 while ahead:
