@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tfless
 
-from harness import TFLESS, Row, best_of, process
+from harness import TFLESS, Row, apart, best_of, process
 from workloads import (
     bert_shapes,
     clear,
@@ -38,32 +38,31 @@ def load_peak(prefix):
     return f"peak {peak - nbytes / 1e6:.0f} MB over the result"
 
 
-def whole(label, scratch, prefix, target):
+def our_loop(prefix):
+    return read_all(prefix, tfless)
+
+
+def whole(label, scratch, prefix, target, other_target=None):
     os.sync()
     load = partial(tfless.load, prefix)
-    theirs, ours = best_of(partial(read_all, prefix)), best_of(load)
+    theirs, ours = apart(partial(read_all, prefix)), apart(load)
     yield Row(f"`load`, {label}", ours, READER, theirs, target, load_peak(prefix))
-    yield Row(
-        f"`load`, {label}",
-        ours,
-        "RestoreV2",
-        best_of(partial(restore_v2, prefix)),
-        2 if target == 4 else None,
-    )
-    yield Row(
-        f"`tfless.train` loop, {label}", best_of(partial(read_all, prefix, tfless)), READER, theirs, 2.5
-    )
-    yield Row(f"`load(mmap=True)`, {label}", best_of(partial(load, mmap=True)), READER, theirs, 10)
-    cold = partial(best_of, repeat=2, before=partial(evict, scratch))
-    yield Row(f"`load`, {label}, cold cache", cold(load), READER, cold(partial(read_all, prefix)))
+    yield Row(f"`load`, {label}", ours, "RestoreV2", apart(partial(restore_v2, prefix)), other_target)
+    if os.path.exists(path := f"{prefix}.safetensors"):
+        peer = apart(partial(safetensors.numpy.load_file, path))
+        yield Row(f"`load`, {label}", ours, "safetensors, no checksums", peer, other_target)
+    yield Row(f"`tfless.train` loop, {label}", apart(partial(our_loop, prefix)), READER, theirs, 2.5)
+    yield Row(f"`load(mmap=True)`, {label}", apart(partial(load, mmap=True)), READER, theirs, 10)
     _, peak = process([TFLESS, "verify", prefix], repeat=1)
     yield Row(
         f"`verify`, {label}",
-        best_of(partial(tfless.verify, prefix)),
+        apart(partial(tfless.verify, prefix)),
         READER,
         theirs,
         note=f"peak {peak:.0f} MB",
     )
+    cold = partial(apart, repeat=2, before=partial(evict, scratch))
+    yield Row(f"`load`, {label}, cold cache", cold(load), READER, cold(partial(read_all, prefix)))
 
 
 def bert(scratch):
@@ -71,12 +70,7 @@ def bert(scratch):
     prefix = save(scratch / "bert", tensors)
     safetensors.numpy.save_file(tensors, scratch / "bert.safetensors")
     del tensors
-    os.sync()
-    theirs = best_of(partial(safetensors.numpy.load_file, scratch / "bert.safetensors"))
-    yield Row(
-        "`load`, BERT 438 MB", best_of(partial(tfless.load, prefix)), "safetensors, no checksums", theirs, 2
-    )
-    yield from whole("BERT 438 MB", scratch, prefix, 4)
+    yield from whole("BERT 438 MB", scratch, prefix, 4, 2)
     ours, peak = process([TFLESS, "ls", prefix], repeat=10)
     inspect = [sys.executable, "-m", "tensorflow.python.tools.inspect_checkpoint", "--file_name", prefix]
     theirs, their_peak = process(inspect, repeat=2)
@@ -99,18 +93,16 @@ def small(scratch):
     shapes = small_shapes()
     prefix = save(scratch / "small", floats(shapes))
     name = list(shapes)[31_415]
-    theirs = best_of(partial(read_all, prefix), repeat=1)
+    theirs = apart(partial(read_all, prefix), repeat=2)
     yield Row(
         "`load`, 50,000 small tensors",
-        best_of(partial(tfless.load, prefix)),
+        apart(partial(tfless.load, prefix)),
         READER,
         theirs,
         20,
         load_peak(prefix),
     )
-    yield Row(
-        "`tfless.train` loop, those", best_of(partial(read_all, prefix, tfless), repeat=2), READER, theirs
-    )
+    yield Row("`tfless.train` loop, those", apart(partial(our_loop, prefix), repeat=2), READER, theirs)
     for label, work, target in (
         ("`list_variables`, those", lambda module: module.train.list_variables(prefix), 1),
         ("open those, read one", lambda module: module.train.load_checkpoint(prefix).get_tensor(name), 5),
@@ -133,9 +125,9 @@ def compare(label, prefix, target):
     os.sync()
     return Row(
         f"`load`, {label}",
-        best_of(partial(tfless.load, prefix)),
+        apart(partial(tfless.load, prefix)),
         READER,
-        best_of(partial(read_all, prefix)),
+        apart(partial(read_all, prefix)),
         target,
     )
 

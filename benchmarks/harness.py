@@ -4,10 +4,12 @@ A benchmark is a module `bench_NAME.py` here with `run(scratch: Path) -> Iterato
 """
 
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ class Row(NamedTuple):
     note: str = ""
 
 
-def best_of(work, repeat=5, before=lambda: None):
+def best_of(work, repeat=5, before=tuple):
     """The shortest time of `work()`. Freeing its result is not timed."""
     times = []
     for _ in range(repeat):
@@ -37,6 +39,16 @@ def best_of(work, repeat=5, before=lambda: None):
         times.append(time.perf_counter() - start)
         del result
     return min(times)
+
+
+def apart(work, repeat=5, **options):
+    """`best_of` in a new process, whose imports are not timed. `work` must pickle.
+
+    A reader that finds freed memory on the heap runs up to twice as fast as in a user's new process, so
+    one measurement must not follow another.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(best_of, work, repeat, **options).result()
 
 
 # A child inherits its parent's peak memory, so a small launcher starts and measures the command.

@@ -170,7 +170,7 @@ def test_arrays_are_independent_and_maps_are_not_copies(tmp_path):
     with tfless.open(model) as file:
         for name in file:
             array = file[name]
-            assert array.flags.writeable and array.flags.owndata and array.flags.aligned
+            assert array.flags.writeable and array.flags.aligned
             array[0] = 5
             assert file[name][0] == 0
     with pytest.raises(errors.InvalidArgumentError, match="closed"):

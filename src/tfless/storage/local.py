@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tfless.errors import Error, InvalidArgumentError
 from tfless.storage.location import Location, from_os_error, os_errors
@@ -18,6 +18,7 @@ from tfless.storage.source import Source, changed, truncated
 
 # Across all open checkpoints, and well under the usual limit of 1,024 descriptors a process.
 MAX_OPEN_FILES = 128
+_WRITE_BACK_BYTES = 8 << 20
 # Each map holds a descriptor for as long as its arrays live. Past this many in a process, files are read.
 MAX_MAPPED_FILES = 256
 
@@ -87,7 +88,10 @@ class LocalPath(Location):
 
     @contextmanager
     def create(self, *, exclusive: bool = True) -> Iterator[BinaryIO]:
-        with os_errors(str(self)), open(self.path, "xb" if exclusive else "wb") as file:
+        with (
+            os_errors(str(self)),
+            io.BufferedWriter(_Sink(self.path, "x" if exclusive else "w"), 1 << 18) as file,
+        ):
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -118,6 +122,21 @@ class LocalPath(Location):
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+class _Sink(io.FileIO):
+    """Starts the disk on what has been written so far, rather than leaving it all to the final flush."""
+
+    _started = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        if hasattr(os, "posix_fadvise") and (waiting := self.tell() - self._started) >= _WRITE_BACK_BYTES:
+            with suppress(OSError):
+                # On dirty pages, this begins the write-back and evicts nothing.
+                os.posix_fadvise(self.fileno(), self._started, waiting, os.POSIX_FADV_DONTNEED)
+            self._started += waiting
+        return count
 
 
 class LocalFile(Source):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -17,7 +16,7 @@ _ONE = 1 << 31  # Polynomials are bit-reversed: x**0 is the top bit.
 
 
 def crc_function(is_zip: bool) -> CrcFunction:
-    return zlib.crc32 if is_zip else crc32c
+    return fastcrc.crc32.iso_hdlc if is_zip else crc32c
 
 
 def combine(first: int, second: int, second_size: int, is_zip: bool = False) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 from tfless.errors import ResourceExhaustedError
 from tfless.tensors.pieces import Array, Shape, Spec
 
-_LARGE = 1 << 20
+_LARGE = 256 << 10
 _SLAB = 64 << 20
 _PAGE = mmap.PAGESIZE
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
