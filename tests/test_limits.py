@@ -176,6 +176,7 @@ def test_a_file_past_a_limit(tmp_path, make, message):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
+        ("str(xla.Literal.from_numpy(np.empty((1 << 40, 0))))", "ResourceExhaustedError.*empty rows"),
         ("xla.Shape.parse('(' * 10**6)", "ResourceExhaustedError.*64"),
         ("xla.Literal.from_numpy(np.broadcast_to(np.int8(1), 1 << 31)).to_bytes()", "Resource.*at most"),
         ("ops.attr_from_python(np.broadcast_to(np.int8(1), 1 << 31), 'tensor')", "ResourceExhausted.*2 GiB"),
@@ -220,6 +221,41 @@ def test_a_deep_object_is_labelled_from_its_key():
     nodes.append({"attributes": [{"checkpoint_key": key}]})
     data = message_class("checkpoint", "TrackableObjectGraph")(nodes=nodes).SerializeToString()
     assert object_graph.ObjectGraph(data, [key]).labels()[key].path == ("deep",)
+
+
+def test_objects_that_all_claim_every_tensor():
+    keys = [f"a/.ATTRIBUTES/{number}" for number in range(1000, 2000)]
+    nodes = [{"attributes": [{"checkpoint_key": "a/.ATTRIBUTES/"}]}] * (object_graph.MAX_SHARING + 1)
+    data = message_class("checkpoint", "TrackableObjectGraph")(nodes=nodes).SerializeToString()
+    with pytest.raises(errors.DataLossError, match="very many objects"):
+        object_graph.ObjectGraph(data, keys)
+
+
+def test_empty_rows_are_not_spelled_out(tmp_path, cli):
+    tfless.save(tmp_path / "m", {"a": np.empty((1 << 40, 0))})
+    assert cli("show", tmp_path / "m", "a").status == 0
+    assert "empty rows" in cli("show", tmp_path / "m", "a", "--json").err
+
+
+def test_an_offset_of_thousands_of_digits(tmp_path):
+    header = b'{"a":{"dtype":"I8","shape":[1],"data_offsets":[0,%b]}}' % (b"9" * 4300)
+    with pytest.raises(errors.DataLossError, match="impossible"):
+        tfless.load(written(tmp_path / "m.safetensors", struct.pack("<Q", len(header)) + header))
+
+
+@needs_caps
+def test_patterns_that_fit_nothing_are_cheap(tmp_path):
+    tfless.save(tmp_path / ("a" * 99), {})
+    assert "no such file" in capped("tfless.open(sys.argv[1])", tmp_path / ("*a" * 20 + "b"))
+    line = b'all_model_checkpoint_paths: "m-?????-of-99999"\n'
+    written(tmp_path / "checkpoint", b'model_checkpoint_path: "m"\n' + line * 200)
+    code = "print(len(tfless.train.get_checkpoint_state(sys.argv[1]).all_model_checkpoint_paths))"
+    assert capped(code, tmp_path) == "200"
+
+
+def test_a_pattern_finds_the_last_shard_of_many(tmp_path):
+    written(tmp_path / "m-00099-of-00100", (CHECKPOINTS / "v1-dtypes").read_bytes())
+    assert tfless.open(tmp_path / "m-?????-of-00100")["int8/matrix"].shape == (3, 5)
 
 
 def test_the_last_shard_takes_the_rest(tmp_path, monkeypatch):

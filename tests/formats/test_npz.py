@@ -67,3 +67,16 @@ def test_damage(tmp_path, write, count):
     os.truncate(path, 3000)
     with pytest.raises(errors.DataLossError, match="truncated"):
         tfless.open(path)
+
+
+def test_verify_finds_text_that_is_not_unicode(tmp_path):
+    np.savez(tmp_path / "m.npz", a=np.array(["\ud800"]))
+    assert "not valid Unicode" in str(*tfless.verify(tmp_path / "m.npz").problems)
+
+
+def test_a_name_garbled_to_nothing(tmp_path):
+    np.savez(tmp_path / "m.npz", a=np.int8(1))
+    before, _, after = (tmp_path / "m.npz").read_bytes().rpartition(b"a.npy")
+    (tmp_path / "m.npz").write_bytes(before + b"\0.npy" + after)
+    with pytest.raises(tfless.errors.DataLossError, match="directory is damaged"):
+        tfless.open(tmp_path / "m.npz").get("a")

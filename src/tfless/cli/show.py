@@ -10,7 +10,7 @@ from tfless.cli import options
 from tfless.cli.output import FINE, say, say_json
 from tfless.tensors.file import TensorFile
 from tfless.tensors.lazy import LazyTensor
-from tfless.tensors.pieces import Array
+from tfless.tensors.pieces import Array, require_printable
 
 _SUMMARY_FROM = 1000  # NumPy's own threshold.
 _EDGE = 3
@@ -32,6 +32,7 @@ def run(args: Namespace) -> int:
         is_summary = not (args.slice or args.all or args.json) and tensor.size > _SUMMARY_FROM
         values = _edges(tensor) if is_summary else np.asarray(tensor[args.slice], dtype.numpy)
     if args.json:
+        require_printable(values.shape)
         say_json({"name": name, "dtype": dtype.name, "shape": values.shape, "values": _plain(values)})
         return FINE
     say(f"{name}  {dtype.name}  {list(shape)}" + (f"  sliced to {list(values.shape)}" if args.slice else ""))

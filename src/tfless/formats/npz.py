@@ -58,7 +58,7 @@ class NpzFile(StoredFile):
         super().__init__(source.name, source, verify)
         try:
             with zipfile.ZipFile(SourceIO(source)) as archive:
-                members = [member for member in archive.infolist() if not member.is_dir()]
+                members = [member for member in archive.infolist() if not member.filename.endswith("/")]
                 _check_count(source, archive)
         except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
             reason = f"the npz file is truncated or damaged ({error}). Fetch it again."
@@ -199,6 +199,8 @@ class _MemberDecoder(Decoder):
         return np.require(array[dtype.name] if dtype.is_quantized else array, dtype.numpy, ["C", "A", "W"])
 
     def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
+        if self._header.dtype.kind == "U":
+            return super().check(stored, dtype, shape)
         for _ in self._contents(stored, True):
             pass
 

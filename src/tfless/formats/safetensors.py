@@ -104,6 +104,8 @@ def _data_size(header: dict[str, Any]) -> int:
         if start != position or end < start:
             raise ValueError(f"the tensors overlap or leave a gap at byte {position:,} of the data")
         position = end
+    if position >> 63:
+        raise ValueError("an offset is impossible")
     return position
 
 

@@ -22,6 +22,8 @@ Region = tuple[range, ...]
 
 BIG_ENDIAN_HOST = sys.byteorder == "big"
 MAX_RANK = 32  # The most that every supported NumPy can hold.
+# A tensor with no elements takes no bytes, whatever its other dimensions, but text spells out each row.
+MAX_EMPTY_ROWS = 1 << 20
 
 
 class Spec(NamedTuple):
@@ -40,6 +42,14 @@ def make_spec(dtype: DType, dims: Iterable[int], stored_size: int = 0) -> Spec:
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * (dtype.size or 8) >> 63:
         raise DataLossError(f"the shape {list(shape)} is impossible, so the file is damaged.")
     return Spec(dtype, shape, stored_size if dtype.is_object else math.prod(shape) * dtype.size)
+
+
+def require_printable(shape: Shape) -> None:
+    if 0 in shape and math.prod(shape[: shape.index(0)]) > MAX_EMPTY_ROWS:
+        raise ResourceExhaustedError(
+            f"the shape {list(shape)} has no values, and more empty rows than the {MAX_EMPTY_ROWS:,} that "
+            "can be printed."
+        )
 
 
 class Decoder(ABC):

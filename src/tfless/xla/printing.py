@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfless import dtypes
+from tfless.tensors.pieces import require_printable
 from tfless.xla.shape import Shape
 
 # XLA tries this many digits first, and keeps them if they read back as the same number.
@@ -24,6 +25,7 @@ def literal_text(shape: Shape, value: Any) -> str:
         return "(\n" + ",\n".join(map(literal_text, shape.tuple_shapes, value)) + "\n)"
     if shape.is_token:
         return "token"
+    require_printable(value.shape)
     head = shape.to_string(layout=False)
     if shape.is_dynamic:
         head += f"({','.join(map(str, value.shape))})"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from tfless.errors import Error, UnavailableError
@@ -17,6 +19,7 @@ _V1_SHARD = re.compile(r"(.*)-(?:\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
 # A V1 file can have any name, so it is found by its content; these are not worth opening.
 _NEVER_V1 = re.compile(r"\.(?:meta|json|txt|md|py|pb|pbtxt|csv|tsv|jpe?g|png|gz|safetensors|npz)\Z|tfevents")
 MAX_SNIFFED_FILES = 1000
+_PROBED_SHARDS = 16  # A pattern can claim 99,999. If these are all lost, a listing finds the others.
 
 
 class CheckpointFiles(NamedTuple):
@@ -53,9 +56,13 @@ def at_prefix(folder: Location, name: str) -> CheckpointFiles | None:
     if (folder / f"{name}.index").is_file():
         return v2_files(folder, name)
     if name and (shard := _V1_SHARD.fullmatch(name)) and not _V2_DATA.fullmatch(name):
-        files = _v1_shards(folder, shard[1], int(shard[2]))
-        named = files.tables if "?????" in name else [folder / name]
-        return files if files.tables and any(map(_is_v1_like, named)) else None
+        base, count = shard[1], int(shard[2])
+        named = (
+            islice(_v1_shards(folder, base, count), _PROBED_SHARDS) if "?????" in name else [folder / name]
+        )
+        if not count or not any(map(_is_v1_like, named)):
+            return None
+        return CheckpointFiles(folder, f"{base}-?????-of-{count:05d}", tuple(_v1_shards(folder, base, count)))
     return CheckpointFiles(folder, name, (folder / name,)) if name and _is_v1_like(folder / name) else None
 
 
@@ -81,9 +88,8 @@ def base_name(files: CheckpointFiles) -> str:
     return re.sub(r"-\?{5}-of-\d{5}\Z", "", files.name)
 
 
-def _v1_shards(folder: Location, base: str, count: int) -> CheckpointFiles:
-    tables = tuple(folder / f"{base}-{number:05d}-of-{count:05d}" for number in range(count))
-    return CheckpointFiles(folder, f"{base}-?????-of-{count:05d}", tables)
+def _v1_shards(folder: Location, base: str, count: int) -> Iterator[Location]:
+    return (folder / f"{base}-{number:05d}-of-{count:05d}" for number in range(count))
 
 
 def _is_v1_like(location: Location) -> bool:

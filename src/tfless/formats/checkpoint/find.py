@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from fnmatch import translate
 
 from tfless.errors import AmbiguousPathError, DataLossError, EmptyFolderError, Error, MissingFileError
 from tfless.formats.checkpoint import state
@@ -102,12 +103,13 @@ def _by_partial_name(folder: Location, name: str, steps: bool = True) -> Checkpo
     candidates = in_folder(folder)
     fitting = [files for files in candidates if base_name(files) == name]
     if steps and not fitting:
-        pattern = re.escape(name).replace(r"\*", ".*").replace(r"\?", ".")
-        stepped = re.compile(rf"{pattern}(?:-\d+)?")
+        fits = re.compile(translate(name.replace("[", "[[]"))).match
         fitting = [
             files
             for files in candidates
-            if stepped.fullmatch(base_name(files)) or re.fullmatch(pattern, files.tables[0].name)
+            if fits(base := base_name(files))
+            or fits(re.sub(r"-\d+\Z", "", base))
+            or fits(files.tables[0].name)
         ]
     if len(fitting) < 2:
         return fitting[0] if fitting else None
@@ -129,7 +131,7 @@ def _choose(
         except DataLossError as error:
             why = f"its state file cannot be read ({error.reason.rstrip('.')}), and "
     named = state.resolve_nearby(folder, latest) if latest else None
-    if named and (among is None or str(named) in map(str, among)):
+    if named and (among is None or named.canonical() in (files.canonical() for files in among)):
         return named
     if among is not None:
         raise list_choices(folder, "several checkpoints fit the name", among)
@@ -179,6 +181,9 @@ def _interrupted(files: CheckpointFiles, left: list[str]) -> str:
     from tfless.tensors.audit import audit
 
     reason = f"a write to this checkpoint was interrupted, and left: {', '.join(left)}."
+    for model in (files.folder / name for name in left if BACKUP_MARK in name):
+        if is_saved_model(model):
+            reason += f"\nThe old SavedModel is whole at {model}. Open that, or rename it to {files}."
     for prefix in (name.removesuffix(".index") for name in left if name.endswith(".index")):
         try:
             with open_checkpoint(v2_files(files.folder, prefix)) as checkpoint:

@@ -19,6 +19,7 @@ from tfless.tensors.units import some
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 MAX_PATH_LENGTH = 256  # A deeper object is labelled from its key.
+MAX_SHARING = 16  # How many attributes may claim a tensor by a prefix of its key, on average.
 _ATTRIBUTES = "/.ATTRIBUTES/"
 _WEIGHTS = "_trainable_variables"
 _AVERAGES = "_model_variables_moving_average"
@@ -48,6 +49,10 @@ class ObjectGraph:
         linked += [number for variable, _, _, slot in self._slots for number in (variable, slot)]
         if linked and not 0 <= min(linked) <= max(linked) < len(self.nodes):
             raise DataLossError("the object graph points at a node that it does not have.")
+        spare = MAX_SHARING * len(keys)
+        for attribute in (attribute for node in self.nodes for attribute in node.attributes):
+            if (spare := spare - len(self.keys_of(attribute)[1:])) < 0:
+                raise DataLossError("the object graph gives the same tensors to very many objects.")
 
     def keys_of(self, attribute: Message) -> list[str]:
         """The tensors behind an attribute. A hash table's or iterator's key is only a prefix of theirs."""
