@@ -42,6 +42,10 @@ def test_exceptions_keep_their_class(tmp_path):
         tf.train.get_checkpoint_state(tmp_path)
 
 
+def test_a_script_can_raise_tensorflows_errors():
+    assert tf.errors.NotFoundError(None, None, "no weights").message == "no weights"
+
+
 def test_latest_checkpoint(tmp_path):
     example = ROOT / "examples/tiny-gpt"
     assert tf.train.latest_checkpoint(example) == str(example / "model.ckpt-10")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tfless.locate import Options, open_location
@@ -11,8 +11,8 @@ from tfless.resolve import resolve
 from tfless.storage.paths import PathLike, StorageOptions
 from tfless.tensors.file import TensorFile
 
-# What the tools take: a path, or a file that is open already.
-Openable = PathLike | TensorFile
+# What the tools take: a path, a file that is open already, or a dict of arrays.
+Openable = PathLike | Mapping[str, Any]
 
 
 def open(
@@ -68,8 +68,21 @@ def load(
 @contextmanager
 def opened(source: Openable, **options: Any) -> Iterator[TensorFile]:
     """Open a path for the block. An open file is passed through and left open."""
+    file = as_file(source, **options)
+    with nullcontext(file) if file is source else file:
+        yield file
+
+
+def as_file(source: Openable, **options: Any) -> TensorFile:
+    if not isinstance(source, Mapping):
+        return open(source, **options)
     if isinstance(source, TensorFile):
-        yield source
-    else:
-        with open(source, **options) as file:
-            yield file
+        return source
+    from tfless.tensors.views import as_tensor_file
+
+    return as_tensor_file(source)
+
+
+def take_open_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove from a call's options those that concern only its sources."""
+    return {name: options.pop(name) for name in Options._fields if name in options}

@@ -6,7 +6,7 @@ The classes that TensorFlow has in `tf.errors` keep their names.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 
@@ -39,6 +39,10 @@ class Error(Exception):
 
 class OpError(Error):
     """The root of the classes named after TensorFlow's."""
+
+    def __init__(self, *args: Any, path: str | None = None, tensor: str | None = None) -> None:
+        # Scripts raise these themselves as TensorFlow has it: (node_def, op, message).
+        super().__init__(args[2] if len(args) > 2 else args[0], path=path, tensor=tensor)
 
 
 class NotFoundError(OpError):
@@ -91,6 +95,8 @@ class InvalidArgumentError(OpError, ValueError):
 
 class AmbiguousPathError(InvalidArgumentError):
     """A path fits several checkpoints or dumps; the message lists them."""
+
+    files: Sequence[str] = ()  # All of them, where they are separate files in the folder that was given.
 
 
 class InvalidTypeError(OpError, TypeError):

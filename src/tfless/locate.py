@@ -110,7 +110,9 @@ def _single_file(location: Location, options: Options) -> Location:
         raise _missing(location)
     found = list(files_in(location))
     if len(found) > 1:
-        raise list_choices(location, "it holds several files that tfless reads", found)
+        error = list_choices(location, "it holds several files that tfless reads", found)
+        error.files = list(map(str, found))
+        raise error
     if not found:
         raise _empty_folder(location)
     return found[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from types import ModuleType
 from typing import Any
 
@@ -78,9 +79,10 @@ def save(
     else:
         writer, target = checkpoints, target.named()
         saved_models.check_copy(model, file, target)
-    if max_shard_size is not None and (writer is not checkpoints or max_shard_size < 1):
+    is_size = isinstance(max_shard_size, Real) and max_shard_size >= 1
+    if max_shard_size is not None and not (is_size and writer is checkpoints):
         raise InvalidArgumentError(
-            "a shard size is a positive number, for a V2 checkpoint.", path=str(target)
+            "a shard size is a positive number of bytes, for a V2 checkpoint.", path=str(target)
         )
     if mapper and writer is not checkpoints:
         raise InvalidArgumentError(

@@ -150,3 +150,11 @@ def test_a_progress_bar_only_on_a_terminal():
     subprocess.run([sys.executable, "-c", script], stderr=inner, check=True)
     assert b"work:  80%" in os.read(terminal, 10_000)
     assert run_python("-c", script).stderr == ""
+
+
+def test_ls_lists_a_folder_of_dumps_but_does_not_guess_a_checkpoint(cli):
+    folder = ROOT / "tests/data/xla"
+    listing = cli("ls", folder)
+    assert listing.status == 0 and str(folder / "snapshot.pb") in listing.out.splitlines()
+    assert cli("ls", folder, "--json").json["files"] == listing.out.splitlines()
+    assert [cli("stats", folder).status, cli("ls", CHECKPOINTS).status] == [2, 2]

@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 
 import tfless
-from tfless.tensors.views import ArrayFile
 
 from builders import CHECKPOINTS
 
 
 def differences(a, b, **options):
-    return tfless.diff(ArrayFile(a), ArrayFile(b), **options).differences
+    return tfless.diff(a, b, **options).differences
 
 
 def test_kinds():

@@ -7,7 +7,7 @@ import pytest
 import tfless
 from tfless import errors
 
-from builders import CHECKPOINTS, bundle
+from builders import CHECKPOINTS, bundle, patch
 from samples import assert_same, same
 from support import ROOT
 
@@ -180,3 +180,30 @@ def test_a_cast_counts_what_it_flushes(tmp_path, target):
         tfless.load(tmp_path / "out"),
         {"w": values.astype(target), "n": np.array(2**60), "s": np.array(2, target)},
     )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: tfless.load(GPT, names=5),
+        lambda: tfless.stats(GPT, names=[["a"]]),
+        lambda: tfless.edit(GPT, include=5),
+        lambda: tfless.edit(GPT, rename=("model", "net")),
+        lambda: tfless.edit(GPT, rename={"model": 5}),
+        lambda: tfless.edit(GPT, transform={"model/wte": 5}),
+        lambda: tfless.diff(GPT, GPT, atol="1"),
+        lambda: tfless.convert(GPT, "out", max_shard_size="1GB", dry_run=True),
+    ],
+)
+def test_arguments_of_the_wrong_type(call):
+    with pytest.raises(tfless.Error):
+        call()
+
+
+def test_opening_options_reach_the_source(tmp_path):
+    model = bundle(tmp_path / "m", {"a": np.uint8([1])})
+    patch(f"{model}.data-00000-of-00001", 0, 2)
+    tfless.convert(model, tmp_path / "a.npz", verify=False)
+    tfless.average([model], tmp_path / "b.npz", verify=False)
+    found = tfless.edit(model, verify=False), np.load(tmp_path / "a.npz"), np.load(tmp_path / "b.npz")
+    assert [tensors["a"][0] for tensors in found] == [3, 3, 3]

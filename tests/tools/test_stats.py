@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import tfless
-from tfless.tensors.views import ArrayFile
 
 import samples
 from builders import CHECKPOINTS
@@ -27,7 +26,7 @@ ARRAYS = {
 
 @pytest.mark.parametrize("name", ARRAYS)
 def test_against_numpy(name):
-    found, values = tfless.stats(ArrayFile(ARRAYS), [name])[name], ARRAYS[name].astype(np.float64)
+    found, values = tfless.stats(ARRAYS, [name])[name], ARRAYS[name].astype(np.float64)
     finite = values[np.isfinite(values)]
     assert (found.min, found.max) == (finite.min(), finite.max())
     assert (found.mean, found.std) == pytest.approx((finite.mean(), finite.std()), rel=1e-7, abs=1e-12)
@@ -49,7 +48,7 @@ def test_extremes():
         "nan": [np.nan],
         "complex": [3 + 4j, complex(np.inf, np.nan)],
     }
-    found = tfless.stats(ArrayFile(arrays))
+    found = tfless.stats(arrays)
     assert found["wide"].std == pytest.approx(largest) and abs(found["wide"].mean) < largest / 1e9
     assert (found["tiny"].min, found["int"].min, found["int"].max) == (-5e-324, 2**64 - 2, 2**64 - 1)
     assert (found["nan"].nans, found["nan"].mean, found["nan"].counts) == (1, None, [])

@@ -8,6 +8,7 @@ from functools import cache
 
 from tfless.cli import options
 from tfless.cli.output import FINDING, FINE, note, say, say_json, say_table
+from tfless.errors import AmbiguousPathError
 from tfless.tensors.file import Label, TensorFile
 from tfless.tensors.pieces import Spec
 from tfless.tensors.roles import ROLES
@@ -23,6 +24,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    try:
+        return _list_tensors(args)
+    except AmbiguousPathError as error:
+        if not error.files:
+            raise
+        # Such as XLA's dump folder, whose listing is its dumps.
+        if args.json:
+            say_json({"path": error.path, "files": error.files})
+        else:
+            say_table(([path] for path in error.files), "<")
+            note(f"the folder holds {counted(len(error.files), 'file')}; give one to list its tensors.")
+        return FINE
+
+
+def _list_tensors(args: Namespace) -> int:
     with options.open_path(args, args.path) as file:
         specs, problems = file.intact_specs()
         sizes: Counter[str] = Counter()

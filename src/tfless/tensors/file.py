@@ -111,9 +111,7 @@ class TensorFile(Mapping[str, "Array"]):
     def load(self, names: Iterable[str] | None = None, *, mmap: bool = False) -> dict[str, Array]:
         """Many tensors at once, on all cores. With `mmap`, read-only views of the file where possible."""
         self._require_open()
-        if isinstance(names, str):
-            names = [names]
-        names = self.names if names is None else list(dict.fromkeys(names))
+        names = self.chosen(names)
         mapped = self._map(names) if mmap else {}
         rest = [name for name in names if name not in mapped] if mapped else names
         arrays = dict(zip(rest, self.read([(name, None) for name in rest]), strict=True))
@@ -149,6 +147,15 @@ class TensorFile(Mapping[str, "Array"]):
     @cached_property
     def names(self) -> Sequence[str]:
         return sorted(self._names())
+
+    def chosen(self, names: Iterable[str] | None) -> Sequence[str]:
+        """A caller's `names=` as a list without repeats; None means all."""
+        if names is None:
+            return self.names
+        try:
+            return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+        except TypeError:
+            raise InvalidTypeError("give names as a list of str.", path=self.path) from None
 
     def spec(self, name: str) -> Spec:
         found = (self._listed_specs.get(name) or self._find(name)) if isinstance(name, str) else None

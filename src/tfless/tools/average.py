@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tfless.api import Openable, opened
+from tfless.api import Openable, opened, take_open_options
 from tfless.errors import InvalidArgumentError, InvalidTypeError
 from tfless.saving import Saved, save
 from tfless.storage.paths import PathLike
@@ -24,13 +24,13 @@ def average(sources: Iterable[Openable], destination: PathLike, **options: Any) 
     """Write the element-wise mean of files that have the same names, dtypes and shapes.
 
     Sums are in float64 and results in the original dtype. Tensors that are not floats or complex, such as
-    the step count, come from the last source. `options` are those of `save`.
+    the step count, come from the last source. `options` are those of `open` and `save`.
     """
-    if isinstance(sources, str | bytes | TensorFile) or not isinstance(sources, Iterable):
+    if isinstance(sources, str | bytes | Mapping) or not isinstance(sources, Iterable):
         raise InvalidTypeError("give the sources as a list.")
     with ExitStack() as stack:
-        storage = options.get("storage_options")
-        files = [stack.enter_context(opened(source, storage_options=storage)) for source in sources]
+        reading = take_open_options(options) | {"storage_options": options.get("storage_options")}
+        files = [stack.enter_context(opened(source, **reading)) for source in sources]
         return save(destination, Mean(files), **options)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tfless.api import Openable, opened
+from tfless.api import Openable, opened, take_open_options
 from tfless.saving import Saved, record_flushed, save
 from tfless.storage.paths import PathLike, StorageOptions
 from tfless.tensors.chunks import local_mapper, plan_batches, run_batches
@@ -43,12 +43,12 @@ def convert(
     storage_options: StorageOptions = None,
     **edits: Any,
 ) -> Converted:
-    """Stream a file's tensors to `destination`, with the edits that `edit` takes and the options of `save`.
+    """Stream a file's tensors to `destination`, with the arguments of `edit`, `open` and `save`.
 
     With `saved_model`, the source is a SavedModel and the destination becomes a copy of it. A dry run writes
     nothing, but reads the tensors that are cast, to find any that would not fit.
     """
-    with opened(source, storage_options=storage_options) as file:
+    with opened(source, storage_options=storage_options, **take_open_options(edits)) as file:
         view = edit(file, **edits)
         model = (file.location or file.path) if saved_model else None
         saved = save(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -71,8 +72,8 @@ def diff(
     Values x and y match if |x - y| <= atol + rtol * max(|x|, |y|), which is also the base of the relative
     difference. NaN matches NaN. With no tolerance, 0.0 and -0.0 differ. `options` are those of `open`.
     """
-    if not (atol >= 0 and rtol >= 0):
-        raise InvalidArgumentError("a tolerance cannot be negative or NaN.")
+    if not all(isinstance(limit, Real) and limit >= 0 for limit in (atol, rtol)):
+        raise InvalidArgumentError("a tolerance is a number, zero or more.")
     with opened(a, **options) as left, opened(b, **options) as right:
         old, new = left.specs(), right.specs()
         comparable = [name for name, spec in old.items() if name in new and _are_comparable(spec, new[name])]

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from tfless import api
-from tfless.errors import Error, InvalidArgumentError, did_you_mean
-from tfless.storage.paths import StorageOptions
+from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, did_you_mean
 from tfless.tensors.file import Followup, Label, Part, TensorFile
 from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Spec, make_spec
@@ -18,9 +16,8 @@ from tfless.tensors.roles import Roles
 from tfless.tensors.units import some
 from tfless.tensors.views import ArrayFile, Borrowed, View, as_tensor, as_tensor_file
 from tfless.tools.cast import Cast, cast_target
+from tfless.tools.naming import Naming, Patterns, Renames, filtered, readable_names, renamed
 
-Patterns = str | Iterable[str]
-Naming = Literal["key", "path", "variable"]
 _KEPT_TRANSFORM_BYTES = 64 << 20
 
 
@@ -34,9 +31,9 @@ def edit(
     use_ema: bool = False,
     replace: Mapping[str, Any] | None = None,
     transform: Mapping[str, Callable[[Array], Any]] | None = None,
-    rename: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    rename: Renames = (),
     cast: object = None,
-    storage_options: StorageOptions = None,
+    **options: Any,
 ) -> Edited:
     """A view of a file with edits applied, in the order of these arguments. Pass it to `save`.
 
@@ -52,12 +49,11 @@ def edit(
         transform: Functions from a whole tensor to its new value, by name. Each may be called twice.
         rename: Regular expressions and their replacements, applied in turn as by `re.sub`.
         cast: The new dtype of every float tensor. A value that would overflow is an error when it is read.
-        storage_options: As for `open`.
+        options: Those of `open`.
     """
-    file = source if isinstance(source, TensorFile) else api.open(source, storage_options=storage_options)
+    file = api.as_file(source, **options)
     fixed = file.index_names
-    called = _names_for(file, names)
-    kept = _filter(file, called, _compile(include), _compile(exclude))
+    kept = filtered(file, readable_names(file, names), include, exclude)
     notes = []
     kept = {key: name for key, name in kept.items() if key not in fixed}
     stand_ins = _averages(file, kept) if use_ema else {}
@@ -76,10 +72,12 @@ def edit(
         if name not in fixed:
             tensors[_key_of(name, keys, file)] = _borrow(replacements, name)
     if transform:
+        if not isinstance(transform, Mapping) or not all(map(callable, transform.values())):
+            raise InvalidTypeError("give transform as {name: function}.")
         before = View(file.path, {name: tensors[_key_of(name, keys, file)] for name in transform})
         transformed = _Transformed(before, transform)
         tensors |= {keys[name]: _borrow(transformed, name) for name in transform}
-    kept = _rename(file, kept, rename.items() if isinstance(rename, Mapping) else rename)
+    kept = renamed(file, kept, rename)
     if cast is not None:
         target = cast_target(cast)
         for key, tensor in tensors.items():
@@ -232,53 +230,6 @@ def _key_of(name: str, keys: Mapping[str, str], file: TensorFile) -> str:
     return keys[name]
 
 
-def _names_for(file: TensorFile, naming: Naming) -> dict[str, str]:
-    """Each key's unique name: the first of variable name, object path and key that no other tensor wants."""
-    if naming not in ("key", "path", "variable"):
-        raise InvalidArgumentError(f"names is 'key', 'path' or 'variable', not {naming!r}.")
-    labels = {} if naming == "key" else file.labels()
-    names = {key: key for key in file}
-    for choice in ("path", "variable")[: 1 + (naming == "variable")]:
-        wanted = {
-            key: "/".join(label.path) if choice == "path" else label.variable
-            for key, label in labels.items()
-            if key not in file.index_names
-        }
-        counts, taken = Counter(wanted.values()), {"", "Variable", *names.values()}
-        names |= {key: name for key, name in wanted.items() if counts[name] == 1 and name not in taken}
-    return names
-
-
-def _compile(patterns: Patterns | None) -> list[re.Pattern[str]]:
-    try:
-        return list(map(re.compile, [patterns] if isinstance(patterns, str | re.Pattern) else patterns or ()))
-    except re.error as error:
-        raise InvalidArgumentError(
-            f"{error.pattern!r} is not a regular expression ({error}). For any text, write .* rather than *."
-        ) from None
-
-
-def _no_match(file: TensorFile, pattern: re.Pattern[str], names: Iterable[str]) -> InvalidArgumentError:
-    reason = f"the pattern {pattern.pattern!r} matches no tensor.{did_you_mean(pattern.pattern, names)}"
-    return InvalidArgumentError(reason, path=file.path)
-
-
-def _filter(
-    file: TensorFile, names: dict[str, str], include: list[re.Pattern[str]], exclude: list[re.Pattern[str]]
-) -> dict[str, str]:
-    def matching(patterns: list[re.Pattern[str]]) -> set[str]:
-        found = set()
-        for pattern in patterns:
-            matches = set(filter(pattern.search, names.values()))
-            if not matches:
-                raise _no_match(file, pattern, names.values())
-            found |= matches
-        return found
-
-    wanted = (matching(include) if include else set(names.values())) - matching(exclude)
-    return {key: name for key, name in names.items() if name in wanted}
-
-
 def _averages(file: TensorFile, kept: Collection[str]) -> dict[str, str]:
     """Each kept weight's moving average."""
     copies = defaultdict(list)
@@ -295,20 +246,3 @@ def _averages(file: TensorFile, kept: Collection[str]) -> dict[str, str]:
             raise InvalidArgumentError(reason, path=file.path, tensor=weight)
         chosen[weight] = fitting[0]
     return chosen
-
-
-def _rename(file: TensorFile, names: dict[str, str], rules: Iterable[tuple[str, str]]) -> dict[str, str]:
-    for old, new in rules:
-        (pattern,) = _compile(old)
-        if not any(map(pattern.search, names.values())):
-            raise _no_match(file, pattern, names.values())
-        try:
-            names = {key: pattern.sub(new, name) for key, name in names.items()}
-        except (re.error, IndexError) as error:
-            raise InvalidArgumentError(f"{new!r} is not a valid replacement ({error}).") from None
-    owners = {name: name for name in file.index_names}
-    for key, name in names.items():
-        if owners.setdefault(name, key) != key:
-            reason = f"renaming gives both {owners[name]!r} and {key!r} the name {name!r}."
-            raise InvalidArgumentError(reason, path=file.path)
-    return names

@@ -51,8 +51,7 @@ def stats(
 ) -> dict[str, TensorStats]:
     """Statistics of each tensor, or of those in `names`. `options` are those of `open`."""
     with opened(source, **options) as file:
-        names = [names] if isinstance(names, str) else names
-        specs = file.specs() if names is None else {name: file.spec(name) for name in names}
+        specs = file.specs() if names is None else {name: file.spec(name) for name in file.chosen(names)}
         batches = plan_batches([file], [name for name, spec in specs.items() if not spec.dtype.is_object])
         summaries: dict[str, Summary] = {}
         ledger = Ledger()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tfless.api import Openable, opened
@@ -9,7 +10,6 @@ from tfless.errors import DataLossError, Error, InvalidTypeError
 from tfless.storage.paths import as_location
 from tfless.storage.publish import leftovers
 from tfless.tensors.audit import audit
-from tfless.tensors.file import TensorFile
 from tfless.tensors.ledger import Progress
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import Mapper
@@ -38,13 +38,13 @@ def verify(
     path: Openable, *, progress: Progress | None = None, mapper: Mapper | None = None, **options: Any
 ) -> Verification:
     """Check every checksum, in bounded memory, and report all damage. A path that leads nowhere raises."""
-    location = None if isinstance(path, TensorFile) else as_location(path, options.get("storage_options"))
+    location = None if isinstance(path, Mapping) else as_location(path, options.get("storage_options"))
     options["padding"] = True  # A dynamic size that XLA never recorded is not damage.
     try:
         with opened(location or path, **options) as file:
             if not isinstance(file, StoredFile):
                 raise InvalidTypeError(
-                    "only a stored file can be verified, not a view of one.", path=file.path
+                    "only a stored file can be verified, not a view or a dict.", path=file.path
                 )
             tensors, nbytes, problems = audit(file, mapper=mapper, progress=progress)
     except DataLossError as error:
