@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 from tfless import dtypes, errors
 from tfless.dtypes import DType, as_dtype
 from tfless.errors import Error
-
-__version__ = "0.1.0"
+from tfless.version import __version__ as __version__
 
 __all__ = [
     "DType",

@@ -13,9 +13,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from tfless import __version__
 from tfless.cli.output import FAILED, note
 from tfless.errors import Error
+from tfless.version import __version__
 
 COMMANDS = {
     "ls": "list tensors with their dtypes, shapes and sizes",
