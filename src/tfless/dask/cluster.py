@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
+from tfless import errors
 from tfless.dask.parcel import INSTALL, Parcel, dump, load, new_key, pack
 from tfless.storage.urls import redact
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import Result, Task
-from tfless.version import __version__, errors
+from tfless.version import __version__
 
 CONNECT_SECONDS = 10
 # The tools' tasks take milliseconds, about as long as Dask takes to schedule one, so they go in groups.
