@@ -4,6 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from tfless.cli import main
+from tfless.storage.local import LocalFile
 
 
 class Outcome(NamedTuple):
@@ -28,3 +29,16 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The sizes of this process's reads from data files."""
+    sizes, read_into = [], LocalFile.read_into
+
+    def counting(self, offset, buffer):
+        sizes.extend([len(buffer)] * (".data-" in self.name))
+        read_into(self, offset, buffer)
+
+    monkeypatch.setattr(LocalFile, "read_into", counting)
+    return sizes

@@ -203,19 +203,6 @@ def cluster(client):
     return tfless.dask.Cluster(client)
 
 
-@pytest.fixture
-def read_here(monkeypatch):
-    """The sizes of this process's reads from data files."""
-    sizes, read_into = [], LocalFile.read_into
-
-    def counting(self, offset, buffer):
-        sizes.extend([len(buffer)] * (".data-" in self.name))
-        read_into(self, offset, buffer)
-
-    monkeypatch.setattr(LocalFile, "read_into", counting)
-    return sizes
-
-
 def test_an_array_costs_one_checksum_pass_however_many_chunks(client, run, web):
     table = TENSORS["embedding"]
     for options, index, passes in (({}, ..., 2), ({}, slice(5000), 1 + 1 / 12), ({"verify": False}, ..., 1)):
@@ -229,20 +216,20 @@ def test_an_array_costs_one_checksum_pass_however_many_chunks(client, run, web):
         client.compute(tfless.dask.array(run, "embedding", chunk_size=2_000_000)[0]).result()
 
 
-def test_commands_give_the_local_result_and_read_no_data_here(client, cli, run, read_here, monkeypatch):
+def test_commands_give_the_local_result_and_read_no_data_here(client, cli, run, fetched, monkeypatch):
     tfless.save(run.parent / "other/m", TENSORS | {"embedding": TENSORS["embedding"] * 2})
     monkeypatch.chdir(run.parent)  # Not the workers' working directory.
     for command in (["verify", "run"], ["stats", "run"], ["diff", "run", "other"]):
         local = cli(*command, "--json")
-        read_here.clear()
+        fetched.clear()
         assert cli(*command, "--json", "--scheduler", client.scheduler.address) == local
-        assert not read_here
+        assert not fetched
     for command in (["convert", "run", "--cast", "float16"], ["average", "run", "other", "-o"]):
         assert cli(*command, "here/m", "--max-shard-size", "1MB", "--force").status == 0
-        read_here.clear()
+        fetched.clear()
         flags = ["--max-shard-size", "1MB", "--force", "--scheduler", client.scheduler.address]
         assert cli(*command, "there/m", *flags).status == 0
-        assert not read_here
+        assert not fetched
         here, there = (
             {it.name: it.read_bytes() for it in Path(name).iterdir()} for name in ("here", "there")
         )
@@ -274,11 +261,11 @@ def test_each_byte_is_read_once(cluster, run, web):
         assert web.sent(".data") == pytest.approx(expected, rel=0.01)
 
 
-def test_damage_is_found_before_anything_is_reported_or_published(cluster, run, read_here):
+def test_damage_is_found_before_anything_is_reported_or_published(cluster, run, fetched):
     damage(run)
     flip(run / SHARD, offset_of(run, "words") + 2000)
     problems = tfless.verify(run, mapper=cluster).problems
-    assert sum(read_here) < 1_000_000  # A few small tensors, to tell the cause.
+    assert sum(fetched) < 1_000_000  # A few small tensors, to tell the cause.
     assert list(map(str, problems)) == list(map(str, tfless.verify(run).problems))
     assert [problem.tensor for problem in problems] == ["embedding", "words"]
     for work in (partial(tfless.stats, run), partial(tfless.diff, run, run)):

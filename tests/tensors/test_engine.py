@@ -11,7 +11,6 @@ from hypothesis.extra import numpy as npst
 
 import tfless
 from tfless import dtypes, errors
-from tfless.storage.local import LocalFile
 from tfless.storage.source import BytesSource, Tuning
 from tfless.tensors.chunks import cut
 from tfless.tensors.crc import combine, crc32c
@@ -126,19 +125,6 @@ def test_a_lazy_tensor_acts_like_an_array():
     rows, expected = tfless.open(CHECKPOINTS / "v2-partitioned").lazy("rows"), samples.partitioned()["rows"]
     assert (rows.shape, rows.dtype, rows.ndim, len(rows)) == ((70, 3), np.float32, 2, 70)
     assert same(np.asarray(rows), expected) and same(np.stack(list(rows)), expected)
-
-
-@pytest.fixture
-def fetched(monkeypatch):
-    """The size of each read from a data file."""
-    sizes, read_into = [], LocalFile.read_into
-
-    def counting(self, offset, buffer):
-        sizes.extend([len(buffer)] * (".data-" in self.name))
-        read_into(self, offset, buffer)
-
-    monkeypatch.setattr(LocalFile, "read_into", counting)
-    return sizes
 
 
 def test_what_a_partial_read_fetches(tmp_path, fetched):
