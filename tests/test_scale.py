@@ -155,7 +155,16 @@ def test_use_after_fork(tmp_path):
     assert [child.exitcode for child in children] == [0, 0, 0]
 
 
+@pytest.fixture
+def ctrl_c_enabled():
+    """A shell starts its background jobs with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @posix_only
+@pytest.mark.usefixtures("ctrl_c_enabled")
 @pytest.mark.parametrize("call", ["preadv", "fsync", "replace"])
 @pytest.mark.parametrize("name", ["model", "model.safetensors"])
 def test_ctrl_c_at_every_step_leaves_the_old_or_the_new(tmp_path, cli, call, name):
