@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tfless
+from tfless.proto.schema import message_class
 
 from builders import CHECKPOINTS, copy_fixture
 
@@ -28,6 +29,8 @@ NAMES = {
     "Adam/embedding": ((3,), "weight"),
     "optimizer/kernel": ((3,), "weight"),
     "memory_slot_v": ((3,), "weight"),
+    "dense/kernel_slot_m": ((4, 3), "weight"),
+    "dense/kernel_slot_vc": ((2, 3), "weight"),
     "attention/v": ((3,), "weight"),
     "gone/ExponentialMovingAverage": ((3,), "weight"),
     "flow/beta1_power": ((3,), "weight"),
@@ -80,3 +83,27 @@ def test_without_the_graph_a_tensor_in_doubt_is_a_weight(tmp_path):
     (tmp_path / "keras.data-00000-of-00001").unlink()
     with tfless.open(prefix) as file:
         assert {file.info(name).role for name in file if name.endswith(VALUE)} == {"weight"}
+
+
+@pytest.mark.parametrize(
+    ("others", "slot_of", "weights"),
+    [
+        (["table", "temperature"], None, {"iter", "learning_rate", "decay", "table", "temperature"}),
+        (["momentum"], None, set()),
+        (["temperature"], "temperature", {"temperature"}),
+    ],
+)
+def test_a_trainer_with_an_optimizers_attribute_names_keeps_its_weights(tmp_path, others, slot_of, weights):
+    names = ["iter", "learning_rate", "decay", *others]
+    keys = [f"it/{name}{VALUE}" for name in names]
+    holder = {"children": [{"node_id": at, "local_name": name} for at, name in enumerate(names, 2)]}
+    if slot_of:
+        slot = {"original_variable_node_id": 2 + names.index(slot_of), "slot_variable_node_id": 2 + len(keys)}
+        holder["slot_variables"] = [slot | {"slot_name": "m"}]
+        keys.append(f"it/{slot_of}/.OPTIMIZER_SLOT/it/m{VALUE}")
+    nodes = [{"children": [{"node_id": 1, "local_name": "it"}]}, holder]
+    nodes += [{"attributes": [{"name": "VARIABLE_VALUE", "checkpoint_key": key}]} for key in keys]
+    graph = message_class("checkpoint", "TrackableObjectGraph")(nodes=nodes).SerializeToString()
+    tfless.save(tmp_path / "model", dict.fromkeys(keys, 1.0) | {"_CHECKPOINTABLE_OBJECT_GRAPH": graph})
+    with tfless.open(tmp_path / "model") as file:
+        assert {key.split("/")[1] for key in file if file.info(key).role == "weight"} == weights

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from tfless.tensors.pieces import Spec
+from tfless.tensors.pieces import Shape, Spec
 
 Role = Literal["weight", "optimizer", "ema", "bookkeeping"]
 ROLES: tuple[Role, ...] = ("weight", "optimizer", "ema", "bookkeeping")
@@ -25,7 +25,7 @@ _SLOT = re.compile(
     r"|(?P<ema>ExponentialMovingAverage|EMA)(?:_\d+)?)"
 )
 # Mesh TensorFlow's Adafactor appends to the name. Factored slots have shapes of their own.
-_FACTORED = re.compile(r"(.+?)(?:_slot_|/adafactor_)(?:vr|vc|v|m)")
+_FACTORED = re.compile(r"(.+?)(?:_slot_|/adafactor_)(vr|vc|v|m)")
 # Keras 2 optimizers in graph mode: training/Adam/dense/kernel/m.
 _KERAS_SLOT = re.compile(
     r"(?:training(?:_\d+)?/)?(?:Adam|Adamax|Nadam|SGD|RMSprop|Adagrad|Adadelta|Ftrl)(?:_\d+)?/"
@@ -97,12 +97,19 @@ def _classify_variable(name: str, spec: Spec, specs: Mapping[str, Spec], roles: 
             if slot["ema"]:
                 roles.averages[name] = owner
     elif "_" in last and (factored := _FACTORED.fullmatch(name)):
-        if factored[1] in specs:
+        if factored[1] in specs and spec.shape in _slot_shapes(specs[factored[1]].shape, factored[2]):
             roles.others[name] = "optimizer"
     elif keras := _KERAS_SLOT.fullmatch(name):
         expected = (specs[keras[1]].shape if keras[1] in specs else None) if keras[1] else ()
         if spec.shape == expected:
             roles.others[name] = "optimizer"
+
+
+def _slot_shapes(shape: Shape, slot: str) -> list[Shape]:
+    """A row or column slot lacks one of its variable's axes."""
+    if slot in ("vr", "vc"):
+        return [shape[:axis] + shape[axis + 1 :] for axis in range(len(shape))]
+    return [shape]
 
 
 def _owner(scope: str, specs: Mapping[str, Spec]) -> str | None:

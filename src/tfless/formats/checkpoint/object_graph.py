@@ -27,9 +27,12 @@ _AVERAGES = "_model_variables_moving_average"
 _OPTIMIZER_MARKS = (
     {"_variables", "_iterations"},
     {"_variables", "iterations", _WEIGHTS},
-    {"iter", "learning_rate", "decay"},
     {_AVERAGES},  # All that is left after --drop-optimizer.
 )
+# Keras 2's older optimizers have ordinary names, as a user's own trainer may. So one must also have
+# slots, or nothing but SGD's settings.
+_OLDER_MARKS = {"iter", "learning_rate", "decay"}
+_SGD_SETTINGS = {*_OLDER_MARKS, "momentum", "weight_decay", "loss_scale"}
 
 
 class ObjectGraph:
@@ -73,6 +76,10 @@ class ObjectGraph:
             number
             for number, children in enumerate(self.children)
             if any(marks <= children.keys() for marks in _OPTIMIZER_MARKS)
+            or (
+                children.keys() >= _OLDER_MARKS
+                and (self.nodes[number].slot_variables or children.keys() <= _SGD_SETTINGS)
+            )
         }
 
     def _walk(
@@ -112,7 +119,8 @@ class ObjectGraph:
         if not self.nodes:
             return
         optimizers = self._optimizers | {optimizer for _, optimizer, _, _ in self._slots}
-        weights = {0}
+        # What has a slot is trained, wherever it hangs.
+        weights = {0} | {variable for variable, _, _, _ in self._slots} - {slot for *_, slot in self._slots}
         for optimizer in optimizers:
             weights.update(self._items(optimizer, _WEIGHTS).values())
         deque(self._walk([0], weights, optimizers), maxlen=0)
