@@ -23,6 +23,7 @@ Progress = Callable[[int, int], None]  # Called with the bytes done and the tota
 Explain = Callable[[Error], Error]
 
 ZERO_RUN = 64  # Zero bytes in a row that suggest an unwritten range.
+FLIPPED = "They changed after saving, probably by a flipped bit on disk or in transfer."
 _passed: WeakKeyDictionary[Source, set[tuple[int, int, int]]] = WeakKeyDictionary()
 
 
@@ -105,7 +106,7 @@ def mismatch(source: Source, offset: int, size: int, whose: str = "") -> Checksu
     if _has_zero_run(source, offset, size):
         cause = "They hold a zero-filled range, as after an unfinished download or a crash."
     else:
-        cause = "They changed after saving, probably by a flipped bit on disk or in transfer."
+        cause = FLIPPED
     return ChecksumError(f"{where} {cause} Fetch the file again or restore a backup.", path=source.name)
 
 

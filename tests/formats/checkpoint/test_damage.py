@@ -226,3 +226,12 @@ def test_an_unknown_name_suggests_the_nearest(tmp_path):
         file["encoder/layer0/kernel:0"]
     assert isinstance(caught.value, errors.NotFoundError)
     assert file.get("nothing") is None and file.get(5) is None and 5 not in file
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 100), (2, 17 << 20)])
+def test_another_save_is_named_where_no_small_tensors_can_tell(tmp_path, count, size):
+    for value in (1, 2):
+        tfless.save(tmp_path / f"m{value}", {f"t{n}": np.full(size, value, np.uint8) for n in range(count)})
+    (tmp_path / "m2.index").replace(tmp_path / "m1.index")
+    reasons = [problem.reason for problem in tfless.verify(tmp_path / "m1").problems]
+    assert [reason.count("different saves") for reason in reasons] == [1] * count

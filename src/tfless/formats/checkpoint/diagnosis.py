@@ -13,7 +13,7 @@ from tfless.formats.checkpoint.files import CheckpointFiles
 from tfless.formats.identify import identify
 from tfless.storage.source import Source, truncated
 from tfless.tensors.crc import crc32c
-from tfless.tensors.ledger import ZERO_RUN
+from tfless.tensors.ledger import FLIPPED, ZERO_RUN
 
 _SAMPLES = 8
 _SAMPLE_BYTES = 16 << 20
@@ -21,6 +21,7 @@ _OTHER_SAVE = (
     "The index and this data file are probably from different saves, or the checkpoint was overwritten "
     "while it was open. Fetch all its files again from one save."
 )
+_MAYBE_OTHER_SAVE = "Or the index and this data file are from different saves."
 
 
 class Stored(NamedTuple):
@@ -38,6 +39,7 @@ class Diagnosis:
         self._ranges = ranges
         self._by_shard: dict[Source, list[Stored]] = defaultdict(list)
         self._causes: dict[tuple[Source, type[Error]], Error | None] = {}
+        self._unproven: set[Source] = set()  # Where no tensor was seen to match.
         self._lock = threading.Lock()
 
     def explain(self, error: Error, shard: Source) -> Error:
@@ -49,6 +51,9 @@ class Diagnosis:
                     cause = None
                 self._causes[shard, type(error)] = cause
         cause = self._causes[shard, type(error)]
+        if cause is None and shard in self._unproven and FLIPPED in error.reason:
+            reason = error.reason.replace(FLIPPED, f"{FLIPPED} {_MAYBE_OTHER_SAVE}")
+            return ChecksumError(reason, path=shard.name, tensor=error.tensor)
         return error if cause is None else type(cause)(cause.reason, path=shard.name, tensor=error.tensor)
 
     def _cause(self, error: Error, shard: Source) -> Error | None:
@@ -66,6 +71,8 @@ class Diagnosis:
             return DataLossError(found)
         failed, tried = _sample(shard, ranges)
         is_foreign = 2 * failed > tried and (failed > 1 or shard.size != needed)
+        if failed == tried:
+            self._unproven.add(shard)
         if shard.size < needed and (isinstance(error, TruncatedError) or is_foreign):
             reason = truncated(shard.name, shard.size, needed).reason
             return TruncatedError(
