@@ -55,3 +55,12 @@ def test_a_damaged_input_publishes_nothing(tmp_path):
     with pytest.raises(errors.ChecksumError, match=r"0\.data"):
         tfless.average(sources, tmp_path / "mean")
     assert os.listdir(tmp_path) == ["in"]
+
+
+def test_an_infinite_part_leaves_the_other_part_alone(tmp_path):
+    sources = [{"z": np.array([[complex(np.inf, 1), 2j], [4, 6]]).T}, {"z": np.full((2, 2), 2 + 3j)}]
+    tfless.average(sources, tmp_path / "mean")
+    assert tfless.load(tmp_path / "mean")["z"].tolist() == [
+        [complex(np.inf, 2), 3 + 1.5j],
+        [1 + 2.5j, 4 + 1.5j],
+    ]

@@ -83,16 +83,21 @@ class Mean(TensorFile):
         sums: list[Array] = []
         for file in self._files:
             for index, array in enumerate(last if file is self._last else file.read(parts, ledger)):
-                wide = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+                wide = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, order="C")
                 if scale != 1:
-                    wide *= scale
+                    _parts(wide)[:] *= scale
                 if index == len(sums):
                     sums.append(wide)
                 else:
                     sums[index] += wide
         for total in sums:
-            total /= len(self._files) * scale
+            _parts(total)[:] /= len(self._files) * scale
         return sums
+
+
+def _parts(array: Array) -> Array:
+    """A view as real numbers. Scaling a complex infinity would make its other part NaN."""
+    return array.reshape(-1).view(np.float64)
 
 
 def _require_match(file: TensorFile, last: TensorFile) -> None:
