@@ -9,9 +9,11 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from tfless.cli.output import FAILED, note
 from tfless.errors import Error
@@ -33,9 +35,18 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse repeats a misplaced argument, which may be a signed URL or a storage option."""
+        from tfless.storage.urls import redact
+
+        secret = r"(?is)((?:headers\.|key|secret|token|pass|credential|connection)[\w.-]*=).*"
+        super().error(re.sub(secret, r"\1***", redact(message)))
+
+
 def build_parser(only: Sequence[str] | None = None) -> argparse.ArgumentParser:
     """The parser, with the arguments of the commands in `only` (by default, of all)."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="tfless",
         description="TensorFlow's files, without TensorFlow.",
         epilog="Exit status: 0 fine; 1 a finding (damage, a difference, NaNs, an incompatibility); 2 failed.",

@@ -34,6 +34,8 @@ def as_location(path: PathLike, storage_options: StorageOptions = None) -> Locat
         raise InvalidArgumentError(f"{text.partition('?')[0]!r} is not a path")
     if "://" in text and re.match(_URL_START, text):
         return _from_url(text.strip(), storage_options or {})
+    if "://" in text and re.match(rf"\s*['\"<]+{_URL_START}", text):  # cmd.exe passes single quotes on.
+        raise InvalidArgumentError("the URL is in quotes or brackets. Give it without them.")
     if ":" in text and (url := re.match(_FLATTENED_URL, text)) and not os.path.lexists(url[0]):
         raise InvalidArgumentError(
             f"a URL starts with {url[1]}://, and pathlib drops one of the slashes. Give it as a str."

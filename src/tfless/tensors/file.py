@@ -263,6 +263,10 @@ class TensorFile(Mapping[str, "Array"]):
     def _not_found(self, name: Any) -> Error:
         if not isinstance(name, str):
             return _NameTypeError(f"a tensor's name is a str, not {type(name).__name__}.", path=self.path)
+        if "://" in name:  # A second path where a name belongs.
+            from tfless.storage.urls import redact
+
+            name = redact(name)
         error = TensorNotFoundError(f"not found in this {self.format}.", path=self.path, tensor=name)
         try:
             error.known = self.names
