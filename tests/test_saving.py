@@ -190,3 +190,22 @@ def test_saved_model_refusals(tmp_path):
         with pytest.raises(errors.InvalidArgumentError, match=message):
             tfless.convert(source, tmp_path / target, saved_model=True, overwrite=True, **edits)
     assert sorted(os.listdir(tmp_path)) == ["home", "model"]
+
+
+@pytest.mark.parametrize("fixture", ["v2-partitioned", "v1-partitioned"])
+def test_a_tf1_saved_model_keeps_its_slices(tmp_path, monkeypatch, fixture):
+    monkeypatch.setattr(tfless.TensorFile, "tuning", tfless.TensorFile.tuning._replace(task=16))
+    variables = tmp_path / "model/variables"
+    variables.mkdir(parents=True)
+    (tmp_path / "model/saved_model.pb").touch()
+    for path in CHECKPOINTS.glob(f"{fixture}*"):
+        (variables / path.name.replace(fixture, "variables")).write_bytes(path.read_bytes())
+    tfless.convert(tmp_path / "model", tmp_path / "copy", saved_model=True, max_shard_size=40)
+
+    def slices(file):
+        return {name: [(piece.start, piece.shape) for piece in file.layout(name)[1]] for name in file}
+
+    with tfless.open(tmp_path / "model") as old, tfless.open(tmp_path / "copy") as new:
+        assert max(map(len, slices(old).values())) > 1
+        assert slices(new) == slices(old)
+        assert tfless.diff(old, new).same

@@ -252,3 +252,23 @@ for flags in given:
 """
     for flags, theirs in zip(calls, ask_judge("TF", script, calls), strict=True):
         assert cli("inspect-checkpoint", *flags).out == theirs, flags
+
+
+def test_a_partitioned_float16_saved_model_loads_after_an_edit(tmp_path):
+    build = """
+        import numpy as np, tensorflow as tf
+        values = tf.constant_initializer(np.arange(9))
+        w = tf.get_variable("w", [6, 3], tf.float16, values, partitioner=tf.fixed_size_partitioner(2))
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            tf.saved_model.simple_save(session, given, {"x": tf.constant(0)}, {"y": tf.identity(w, "y")})
+    """
+    load = """
+        import tensorflow as tf
+        with tf.Session() as session:
+            tf.saved_model.load(session, ["serve"], given)
+            answer = session.run("y:0").ravel().tolist()
+    """
+    ask_judge("TF115", build, str(tmp_path / "model"))
+    tfless.convert(tmp_path / "model", tmp_path / "copy", saved_model=True, transform={"w": np.negative})
+    assert ask_judge("TF115", load, str(tmp_path / "copy")) == [-value for value in range(9)] * 2

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from tfless.errors import InvalidArgumentError
 from tfless.formats.checkpoint import state, writer
 from tfless.formats.checkpoint.find import find_checkpoint, is_saved_model, open_checkpoint
+from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
 from tfless.formats.encoding import Job
 from tfless.storage.location import Location
 from tfless.storage.publish import Publication, is_leftover
@@ -53,9 +54,18 @@ def check_copy(model: Location, tensors: TensorFile, target: Location) -> None:
 def stage(
     job: Job, model: Location, publication: Publication, max_shard_size: int | None, mapper: Mapper | None
 ) -> None:
+    files = find_checkpoint(model / "saved_model.pb")
+    assert files
+    with open_checkpoint(files) as original:
+        # A TF2 model asks for whole variables, however their saver cut them.
+        partitions = {} if original.index_names else partitions_of(original)
+    parents = []
+    if partitions:
+        sliced = Partitioned(job.file, partitions)
+        job, parents = job._replace(file=sliced, names=sliced.names), sliced.parents
     folder = publication.stage()
     with Publication(folder / "variables", "variables") as variables:
-        writer.stage(job, variables, max_shard_size, mapper)
+        writer.stage(job, variables, max_shard_size, mapper, parents)
         variables.commit()
     stale = ["variables" + suffix for suffix in writer.old_suffixes(model / "variables", "variables")]
     _copy(model / "variables", folder / "variables", [*stale, state.STATE_FILE])

@@ -69,8 +69,17 @@ def plan_shards(job: Job, max_shard_size: int | None) -> list[list[str]]:
     return shards
 
 
-def stage(job: Job, publication: Publication, max_shard_size: int | None, mapper: Mapper | None) -> None:
-    """Write the data files, each as one task of `mapper`, and then the index."""
+def stage(
+    job: Job,
+    publication: Publication,
+    max_shard_size: int | None,
+    mapper: Mapper | None,
+    parents: Sequence[Entry] = (),
+) -> None:
+    """Write the data files, each as one task of `mapper`, and then the index.
+
+    `parents` are the entries of partitioned tensors, whose slices are among the job's tensors.
+    """
     planned = plan_shards(job, max_shard_size)
     shards = [
         (number, names, publication.stage(data_file_name("", number, len(planned))))
@@ -86,7 +95,7 @@ def stage(job: Job, publication: Publication, max_shard_size: int | None, mapper
     header = message_class("checkpoint", "BundleHeaderProto")(
         num_shards=len(shards), version={"producer": VERSION}
     )
-    entries = [(b"", header.SerializeToString())]
+    entries = [(b"", header.SerializeToString()), *parents]
     written = (mapper or map)(partial(_write_shard, job.file, None if mapper else progress), shards)
     for (shard_entries, ledger), size in zip(written, sizes, strict=True):
         entries += shard_entries
@@ -165,7 +174,10 @@ def _entries(file: TensorFile, shard: int, sums: dict[str, tuple[int, int]]) -> 
         before, after = _entry_parts(spec, shard, size)
         stored_crc = mask(crc)
         entry = before + (b"\x20" + varint(offset) if offset else b"") + after
-        yield name.encode(), entry + _CRC_FIELD(0x35, stored_crc) if stored_crc else entry
+        yield (
+            name.encode("utf-8", "surrogateescape"),
+            entry + _CRC_FIELD(0x35, stored_crc) if stored_crc else entry,
+        )
         offset += sums[name][0]
 
 
