@@ -207,3 +207,17 @@ def test_opening_options_reach_the_source(tmp_path):
     tfless.average([model], tmp_path / "b.npz", verify=False)
     found = tfless.edit(model, verify=False), np.load(tmp_path / "a.npz"), np.load(tmp_path / "b.npz")
     assert [tensors["a"][0] for tensors in found] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("edits", "is_noted"),
+    [
+        ({"exclude": "^opt/"}, True),
+        ({"include": "^model/"}, True),
+        ({"exclude": "^opt/", "names": "path"}, False),
+        ({"exclude": "^opt/_variables/"}, False),
+    ],
+)
+def test_filtering_away_weights_that_keras_keys_under_its_optimizer_is_noted(edits, is_noted):
+    with tfless.edit(CHECKPOINTS / "keras", **edits) as view:
+        assert any("keyed under another object" in note for note in view.notes()) == is_noted

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from tfless.tensors.roles import Roles
 from tfless.tensors.units import some
 from tfless.tensors.views import ArrayFile, Borrowed, View, as_tensor, as_tensor_file
 from tfless.tools.cast import Cast, cast_target
-from tfless.tools.naming import Naming, Patterns, Renames, filtered, readable_names, renamed
+from tfless.tools.naming import Naming, Patterns, Renames, filtered, lost_by_key, readable_names, renamed
 
 _KEPT_TRANSFORM_BYTES = 64 << 20
 
@@ -53,8 +53,14 @@ def edit(
     """
     file = api.as_file(source, **options)
     fixed = file.index_names
+    include, exclude = (list(it) if isinstance(it, Iterator) else it for it in (include, exclude))
     kept = filtered(file, readable_names(file, names), include, exclude)
     notes = []
+    if names == "key" and (lost := lost_by_key(file, kept, include, exclude)):
+        notes.append(
+            f"The filters drop weights that are keyed under another object, as Keras 3 keys them under its "
+            f"optimizer: {some(lost)}. To keep them, use --drop-optimizer, or filter with --names path."
+        )
     kept = {key: name for key, name in kept.items() if key not in fixed}
     stand_ins = _averages(file, kept) if use_ema else {}
     dropped = set(stand_ins.values())

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError, did_you_mean
 from tfless.tensors.file import TensorFile
+from tfless.tensors.roles import VARIABLE_SUFFIX
 
 Patterns = str | Iterable[str]
 Renames = Mapping[str, str] | Iterable[tuple[str, str]]
@@ -60,6 +61,20 @@ def filtered(file: TensorFile, names: dict[str, str], include: Patterns, exclude
 
     wanted = (matching(_compile(include)) or set(names.values())) - matching(_compile(exclude))
     return {key: name for key, name in names.items() if name in wanted}
+
+
+def lost_by_key(file: TensorFile, kept: Collection[str], include: Patterns, exclude: Patterns) -> list[str]:
+    """The weights that the filters dropped, but would have kept by their object paths."""
+    wanted, unwanted = _compile(include), _compile(exclude)
+    lost = []
+    for key, label in file.labels().items() if wanted or unwanted else ():
+        name = "/".join(label.path) + VARIABLE_SUFFIX
+        if key in kept or not key.endswith(VARIABLE_SUFFIX) or key.replace("..", ".") == name:
+            continue
+        is_wanted = not wanted or any(pattern.search(name) for pattern in wanted)
+        if is_wanted and not any(pattern.search(name) for pattern in unwanted):
+            lost.append(key)
+    return [key for key in lost if file.roles.of(key) == "weight"]
 
 
 def renamed(file: TensorFile, names: dict[str, str], rules: Renames) -> dict[str, str]:
