@@ -90,6 +90,7 @@ def test_without_the_graph_a_tensor_in_doubt_is_a_weight(tmp_path):
     [
         (["table", "temperature"], None, {"iter", "learning_rate", "decay", "table", "temperature"}),
         (["momentum"], None, set()),
+        (["momentum", "loss_scale", "base_optimizer"], None, set()),
         (["temperature"], "temperature", {"temperature"}),
     ],
 )

@@ -32,7 +32,7 @@ _OPTIMIZER_MARKS = (
 # Keras 2's older optimizers have ordinary names, as a user's own trainer may. So one must also have
 # slots, or nothing but SGD's settings.
 _OLDER_MARKS = {"iter", "learning_rate", "decay"}
-_SGD_SETTINGS = {*_OLDER_MARKS, "momentum", "weight_decay", "loss_scale"}
+_SGD_SETTINGS = {*_OLDER_MARKS, "momentum", "weight_decay", "loss_scale", "base_optimizer"}
 
 
 class ObjectGraph:
