@@ -177,6 +177,12 @@ def test_saved_model_copy(tmp_path, target):
     assert set(os.listdir(tmp_path)) == {"model", target.strip("/")}
 
 
+def test_writing_into_a_saved_model_by_hand(tmp_path):
+    model = copy_fixture("model", tmp_path)
+    assert "fingerprint.pb" in tfless.convert(model, model / "variables/variables", overwrite=True).notes[0]
+    assert not (model / "variables/checkpoint").exists()
+
+
 def test_saved_model_refusals(tmp_path):
     model = copy_fixture("model", tmp_path)
     (tmp_path / "home").mkdir()

@@ -50,6 +50,7 @@ def test_extremes():
     }
     found = tfless.stats(arrays)
     assert found["wide"].std == pytest.approx(largest) and abs(found["wide"].mean) < largest / 1e9
+    assert np.isfinite(found["wide"].edges).all()
     assert (found["tiny"].min, found["int"].min, found["int"].max) == (-5e-324, 2**64 - 2, 2**64 - 1)
     assert (found["nan"].nans, found["nan"].mean, found["nan"].counts) == (1, None, [])
     assert (found["complex"].max, found["complex"].nans) == (5, 1)

@@ -56,7 +56,8 @@ class Summary:
     def edges(self) -> list[float]:
         """One more than `counts`. A bin holds its lower edge."""
         bins = range(self.first_bin, self.first_bin + len(self.counts) + 1) if self.counts else ()
-        return [index * 2.0**self.exponent for index in bins]
+        width, largest = 2.0**self.exponent, sys.float_info.max
+        return [max(-largest, min(index * width, largest)) for index in bins]
 
 
 def summarise(array: Array) -> Summary:

@@ -78,6 +78,12 @@ def test_missing_shard_is_not_a_key_error(model, read):
     assert list(tfless.open(model)) == list("abcd")
 
 
+def test_a_text_mode_transfer(model):
+    shard(model).write_bytes(shard(model).read_bytes().replace(b"\n", b"\r\n"))
+    with pytest.raises(errors.DataLossError, match="CRLF"):
+        tfless.load(model)
+
+
 def test_index_from_another_save(model, tmp_path):
     other = bundle(tmp_path / "other/model", {name: -array for name, array in TENSORS.items()})
     os.replace(shard(other), shard(model))

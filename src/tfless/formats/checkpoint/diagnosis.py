@@ -69,6 +69,11 @@ class Diagnosis:
         # A file of the right length holds tensors, whatever its first bytes happen to spell.
         if 0 != shard.size != needed and (found := identify(shard)):
             return DataLossError(found)
+        head = shard.head(1 << 16) if shard.size > needed else b""
+        if head.count(b"\n") == head.count(b"\r\n") > 2:
+            return DataLossError(
+                "its line endings became CRLF, as in a text-mode transfer. Fetch it in binary mode."
+            )
         failed, tried = _sample(shard, ranges)
         is_foreign = 2 * failed > tried and (failed > 1 or shard.size != needed)
         if failed == tried:

@@ -128,8 +128,12 @@ def write_state_file(folder: Location, name: str) -> str | None:
         )
     if name.encode(errors="replace").decode() != name:
         return None  # A state file holds only UTF-8, and a lone checkpoint opens without one.
-    is_saved_model = (folder.name, name) == ("variables", "variables")
-    if is_saved_model or location.is_dir() or any(other.name != name for other in in_folder(folder)):
+    if (folder.name, name) == ("variables", "variables"):  # A SavedModel has no state file.
+        is_stale = (folder.parent / "fingerprint.pb").is_file()
+        return (
+            "The model's fingerprint.pb is now stale; delete it, or use --saved-model." if is_stale else None
+        )
+    if location.is_dir() or any(other.name != name for other in in_folder(folder)):
         return None
     with Publication(folder, state.STATE_FILE) as publication:
         with publication.stage().create(exclusive=False) as sink:
