@@ -68,7 +68,7 @@ def loading(scratch):
             partial(tfless.load, prefix),
             "`get_tensor` loop",
             partial(read_all, prefix),
-            5,
+            apart,
         )
         clear(scratch)
 

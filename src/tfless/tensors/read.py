@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 # Below this mean size, a run's time goes on Python steps, and a second thread would only fight for the GIL.
 _TINY_PIECE = 32 << 10
+# What is read into a result at a time. It is still in the processor's cache when it is checksummed.
+_CACHED_BYTES = 1 << 20
 
 
 def byte_view(array: Array) -> memoryview:
@@ -258,7 +260,7 @@ def _fetch(run: Run) -> memoryview:
 
 def _read_extents(source: Source, batch: list[Extent], account: Account | None, swap: int) -> None:
     function = crc_function(account.is_zip) if account else None
-    request = source.tuning.request
+    request = max(source.tuning.request, _CACHED_BYTES)
     for offset, size, target, strides in batch:
         data = byte_view(target) if strides is None else scratch(size).data
         crc = 0

@@ -184,6 +184,8 @@ def claim_terabyte(dtype):
     [
         (setting(size=8), "gives it 8 bytes"),
         (setting(offset=-4), "offset -4"),
+        (setting(offset=-1), "offset -1"),
+        (setting(crc32c=2**32 - 1), "checksum"),
         (setting(shard_id=3), "data file 3 of 1"),
         (setting(dtype=77), "number 77"),
         (setting(dtype=101), "number 101"),
@@ -200,8 +202,10 @@ def claim_terabyte(dtype):
         (slices((0, 128), (200, 128)), "outside"),
     ],
 )
-def test_false_claims_in_the_index(tmp_path, tamper, message):
-    model = bundle(tmp_path / "model", TENSORS, tamper=tamper)
+@pytest.mark.parametrize("others", [0, 100])
+def test_false_claims_in_the_index(tmp_path, tamper, message, others):
+    crowd = {f"x{number}": np.ones(1) for number in range(others)}
+    model = bundle(tmp_path / "model", TENSORS | crowd, tamper=tamper)
     with pytest.raises(tfless.Error, match=rf"model.*tensor 'a'.*{message}"):
         tfless.load(model)
     assert damaged(model) == ["a"]

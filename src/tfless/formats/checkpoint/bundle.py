@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from operator import attrgetter
+from typing import Any
 
 from tfless import dtypes
 from tfless.errors import DataLossError, Error, UnavailableError, UnimplementedError
@@ -30,7 +30,7 @@ from tfless.tensors.roles import Roles, roles_from_names
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.tiles import Tiles
 
-_PLACE = attrgetter("shard_id", "offset", "size", "crc32c")
+_BULK = 64  # From this many tensors, one parse of all their entries is quicker.
 _PINNED_SHARDS = 32
 # Past this many look-ups, parsing the whole index once is cheaper than searching it again and again.
 _SEARCHES_PER_BLOCK = 200
@@ -126,11 +126,15 @@ class Bundle(StoredFile):
             raise error.about(path=self._table.source.name, tensor=name) from None
 
     def _all_specs(self) -> dict[str, Spec]:
-        entries, known = self._names(), self._specs.get
-        return {
-            name: known(entry[: 4 + entry[3]] if len(entry := entries[name]) > 3 else b"") or self.spec(name)
-            for name in self.names
-        }
+        entries = map(self._names().__getitem__, self.names)
+        return dict(zip(self.names, self._specs_of(self.names, entries), strict=True))
+
+    def _specs_of(self, names: Iterable[str], entries: Iterable[bytes]) -> list[Spec]:
+        known = self._specs.get
+        return [
+            known(entry[: 4 + entry[3]] if len(entry) > 3 else b"") or self.spec(name)
+            for name, entry in zip(names, entries, strict=True)
+        ]
 
     def _spec(self, name: str, entry: bytes) -> Spec:
         # An entry starts 08 dtype 12 length shape. Models repeat a few of those thousands of times.
@@ -156,24 +160,28 @@ class Bundle(StoredFile):
     # The data.
 
     def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
-        if self._entries is None or self._big_endian != BIG_ENDIAN_HOST:
+        if len(names) < _BULK or self._entries is None or self._big_endian != BIG_ENDIAN_HOST:
             return super().simple_pieces(names)
-        if self._partitions and all(map(self._partitions.__contains__, names)):  # Their entries are long.
-            return super().simple_pieces(names)
-        known, spec_of, shard_of = self._specs.get, self._spec, self._shard
-        shards = self._shards
+        from tfless.formats.checkpoint.columns import places
+
         try:
             entries = list(map(self._entries.__getitem__, names))
-            places = map(_PLACE, map(self._parse_entry, entries))
-            return [
-                (shards.get(shard) or shard_of(shard), offset, unmask(crc), spec)
-                if (spec := known(entry[: 4 + entry[3]]) or spec_of(name, entry)).dtype.size
-                and size == spec.nbytes > 0 <= offset
-                else None
-                for name, entry, (shard, offset, size, crc) in zip(names, entries, places, strict=True)
-            ]
-        except Exception:  # An unknown name or a bad entry: `layout` will say which.
+            specs = self._specs_of(names, entries)
+            shards, offsets, sizes, crcs = places(entries)
+            is_simple = (
+                (sizes == [spec.nbytes * (spec.dtype.size > 0) for spec in specs])
+                & (sizes > 0)
+                & (offsets >= 0)
+            )
+            sources = {number: self._shard(number) for number in set(shards[is_simple].tolist())}
+        except (KeyError, Error):  # An unknown name or a bad entry: `layout` will say which.
             return super().simple_pieces(names)
+        pieces: list[Any] = list(
+            zip(map(sources.get, shards.tolist()), offsets.tolist(), crcs.tolist(), specs, strict=True)
+        )
+        for index in (~is_simple).nonzero()[0].tolist():
+            pieces[index] = None
+        return pieces
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
         if known := self._partitions.get(name):
