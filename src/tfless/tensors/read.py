@@ -112,7 +112,7 @@ class _Plan:
         spec, pieces = self._file.layout(name)
         if region is None and len(pieces) == 1 and _is_plain(piece := pieces[0]):
             start, size = piece.span[:2] if piece.span and self._file.verifies else (piece.offset, piece.size)
-            if size <= (run_limit(piece.source) if piece.span else piece.source.tuning.request):
+            if piece.size <= piece.source.tuning.request and size <= run_limit(piece.source):
                 self._small[piece.source].append((start, start + size, piece.crc, name, spec, index, piece))
                 return
         try:

@@ -12,6 +12,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from tfless.errors import DataLossError
@@ -58,6 +59,7 @@ def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
     return b"".join((b"\0", escaped, b"\0\1", rank, *(_signed(n) for extent in extents for n in extent)))
 
 
+@lru_cache(maxsize=256)
 def _signed(value: int) -> bytes:
     size = max(value, ~value).bit_length() // 7 + 1
     length_bits = ((1 << size) - 1) << 7 * size

@@ -22,7 +22,7 @@ from tfless.formats.checkpoint.slices import Slice, check_cover, read_slice
 from tfless.formats.checkpoint.table import Handle, Table, Values
 from tfless.proto.schema import Message, parse
 from tfless.proto.tensor import VALUE_FIELDS, to_array
-from tfless.proto.wire import BYTES, Scanner
+from tfless.proto.wire import BYTES, Scanner, bytes_header
 from tfless.storage.source import Source
 from tfless.tensors.file import Part
 from tfless.tensors.ledger import Ledger
@@ -180,15 +180,23 @@ def _scan_block(table: Table, block: Handle) -> Values:
 
 
 def _locate_values(values: Values, part: Slice, dtype: DType) -> Piece:
-    scanner = Scanner(values.source, buffer_size=512)
     start, end = values.ranges[part.key].start, values.ranges[part.key].stop
+    wanted, count = VALUE_FIELDS[dtype], math.prod(part.shape)
+    if wanted.encoding == "raw" and (size := count * dtype.size):
+        # TensorFlow puts the packed values last, so the two headers before them are known in advance.
+        inner_header = bytes_header(wanted.number, size)
+        headers = bytes_header(3, len(inner_header) + size) + inner_header
+        if (at := end - size - len(headers)) >= start and values.source.read(at, len(headers)) == headers:
+            return Piece(
+                values.source, end - size, size, values.crc, values.span, start=part.start, shape=part.shape
+            )
+    scanner = Scanner(values.source, buffer_size=512)
     for number in (2, 3):
         inner = [field for field in scanner.fields(start, end) if field[:2] == (number, BYTES)]
         start, end = (inner[0].start, inner[0].end) if len(inner) == 1 else (end, end)
     piece = Piece(
         values.source, start, end - start, values.crc, values.span, start=part.start, shape=part.shape
     )
-    wanted, count = VALUE_FIELDS[dtype], math.prod(part.shape)
     first = next(scanner.fields(start, end), None)
     if wanted.encoding == "bytes" or not first or (*first[:2], first.end) != (wanted.number, BYTES, end):
         return piece._replace(decoder=_MessageDecoder())
