@@ -282,6 +282,7 @@ def test_only_so_many_files_are_examined(tmp_path, monkeypatch):
 
 
 def test_the_manual_has_every_limit_at_its_value():
+    pytest.importorskip("aiohttp_retry", reason="one limit is in a module that needs the remote extra")
     rows = re.findall(r"\| ([^|]+) \| `([\w.]+)` \|", (ROOT / "docs/limits.md").read_text("utf-8"))
     for figure, constant in rows:
         module, _, name = constant.rpartition(".")

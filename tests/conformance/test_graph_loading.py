@@ -74,7 +74,7 @@ def one_node_graph(op_def, changed):
         types = [values[arg.type_attr].type if arg.type_attr else arg.type]
         types = values[arg.type_list_attr].list.type if arg.type_list_attr else types
         for dtype in list(types) * (values[arg.number_attr].i if arg.number_attr else 1):
-            attrs = {"dtype": {"type": dtype}, "shape": {"shape": {"unknown_rank": True}}}
+            attrs = {"dtype": ops.AttrValue(type=dtype), "shape": ops.AttrValue(shape={"unknown_rank": True})}
             source = "VariableV2" if arg.is_ref else "Placeholder"
             message.node.add(name=f"in{len(message.node)}", op=source, attr=attrs)
     message.node.add(name="n", op=op_def.name, input=[node.name for node in message.node], attr=values)
