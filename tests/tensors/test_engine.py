@@ -179,11 +179,12 @@ def test_overwriting_leaves_readers_their_values(tmp_path):
         file["x"]
 
 
-def test_reading_without_preadv(tmp_path, monkeypatch):
-    for call in ("preadv", "sched_getaffinity"):
+def test_without_posix_only_calls(tmp_path, monkeypatch):
+    for call in ("preadv", "sched_getaffinity", "posix_fadvise", "O_NONBLOCK"):
         monkeypatch.delattr(os, call, raising=False)
-    tensors = {"x": sample("int64", (1_000_000,))}
-    samples.assert_same(tfless.load(bundle(tmp_path / "model", tensors)), tensors)
+    tensors = {"x": sample("int64", (2_000_000,))}
+    tfless.convert(bundle(tmp_path / "model", tensors), tmp_path / "copy")
+    samples.assert_same(tfless.load(tmp_path / "copy"), tensors)
 
 
 @pytest.mark.parametrize("is_zip", [False, True])
