@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 from tfless.errors import Error, UnavailableError
-from tfless.storage.source import Window
 from tfless.tensors.bulk import collector_paused
 from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.stored import StoredFile
@@ -63,8 +62,7 @@ def _check_encoded(file: StoredFile, name: str) -> Error | None:
     for piece in pieces:
         try:
             if piece.decoder:
-                shape = spec.shape if piece.shape is None else piece.shape
-                piece.decoder.check(Window(piece.source, piece.offset, piece.size), spec.dtype, shape)
+                piece.decoder.check(piece.stored(), spec.dtype, piece.shape_in(spec))
         except UnavailableError:
             raise
         except Error as error:

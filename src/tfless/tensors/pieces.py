@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, ResourceExhaustedError
-from tfless.storage.source import Source
+from tfless.storage.source import Source, Window
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -92,6 +92,14 @@ class Piece(NamedTuple):
     start: Shape | None = None  # None: the origin.
     shape: Shape | None = None  # None: the tensor's.
     order: Shape | None = None  # Raw pieces: the axes from slowest to fastest. None: C order.
+
+    def shape_in(self, spec: Spec) -> Shape:
+        """Its own shape, as a piece of the tensor that `spec` describes."""
+        return spec.shape if self.shape is None else self.shape
+
+    def stored(self) -> Source:
+        """Its bytes, addressed from their start."""
+        return Window(self.source, self.offset, self.size)
 
 
 # A whole tensor of plain elements in this machine's order: its source, offset, CRC-32C and Spec.

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfless.errors import Error, ResourceExhaustedError, TruncatedError
-from tfless.storage.source import BytesSource, Source, Window
+from tfless.storage.source import BytesSource, Source
 from tfless.tensors.crc import crc32c, crc_function
 from tfless.tensors.ledger import Account, Ledger, mismatch
 from tfless.tensors.memory import allocate, scratch
@@ -128,9 +128,7 @@ class _Plan:
         origin = (0,) * len(shape)
         met = []
         for piece in pieces.near(region) if isinstance(pieces, Tiles) else pieces:
-            meeting = intersect(
-                region, piece.start or origin, spec.shape if piece.shape is None else piece.shape
-            )
+            meeting = intersect(region, piece.start or origin, piece.shape_in(spec))
             if meeting:
                 piece.source.require(piece.offset + piece.size)
                 met.append((piece, *meeting))
@@ -138,10 +136,10 @@ class _Plan:
             self._add_decoding(name, spec, met[0][0], partial(self.results.__setitem__, index))
             return
         for piece, _, _ in met:
-            stored_shape = spec.shape if piece.shape is None else piece.shape
+            stored_shape = piece.shape_in(spec)
             if piece.decoder and piece.size < math.prod(stored_shape):
                 # Under a byte an element may be a false claim: let the decoder object before we allocate.
-                piece.decoder.check(_stored(piece), spec.dtype, stored_shape)
+                piece.decoder.check(piece.stored(), spec.dtype, stored_shape)
         result = self.results[index] = allocate(spec, shape, is_transient=not self._threaded)
         for piece, placed, inside in met:
             target = take(result, placed)
@@ -157,13 +155,13 @@ class _Plan:
                 ledger = Ledger()
                 ledger.account(piece, name, self._file.explain)
                 ledger.settle()
-            deliver(self._decode(spec, piece, _stored(piece)))
+            deliver(self._decode(spec, piece, piece.stored()))
 
         self._tasks.append((name, decode))
 
     def _decode(self, spec: Spec, piece: Piece, stored: Source) -> Array:
         assert piece.decoder
-        shape = spec.shape if piece.shape is None else piece.shape
+        shape = piece.shape_in(spec)
         return piece.decoder.decode(stored, spec.dtype, shape, self._file.verifies)
 
     def run(self) -> None:
@@ -202,7 +200,7 @@ class _Plan:
         account = self._ledger.account(piece, name, self._file.explain) if checked else None
         width = spec.dtype.size // (2 if spec.dtype.is_complex else 1)
         swap = width if piece.big_endian != BIG_ENDIAN_HOST and width > 1 else 0
-        shape = spec.shape if piece.shape is None else piece.shape
+        shape = piece.shape_in(spec)
         batch: list[Extent] = []
         size = 0
         for extent in extents(piece.offset, shape, piece.order, region, target, piece.source.tuning, step):
@@ -236,10 +234,6 @@ class _Plan:
                     results[index] = self._decode(spec, piece, BytesSource(stored, source.name))
                 except Error as error:
                     raise error.about(path=source.name, tensor=name) from None
-
-
-def _stored(piece: Piece) -> Source:
-    return Window(piece.source, piece.offset, piece.size)
 
 
 def _copy_region(target: Array, region: Region, decoded: Array) -> None:

@@ -23,7 +23,7 @@ from tfless.formats.checkpoint.slices import check_cover, read_slice
 from tfless.formats.checkpoint.strings import StringDecoder, VariantDecoder
 from tfless.formats.checkpoint.table import Table, unmask
 from tfless.proto.schema import Message, message_class, parse
-from tfless.storage.source import Source, Window
+from tfless.storage.source import Source
 from tfless.tensors.file import Followup, Label
 from tfless.tensors.pieces import BIG_ENDIAN_HOST, Piece, SimplePiece, Spec, make_spec
 from tfless.tensors.roles import Roles, roles_from_names
@@ -65,10 +65,6 @@ class Bundle(StoredFile):
             self._shard(shard).pin()
 
     # The index.
-
-    @cached_property
-    def names(self) -> Sequence[str]:
-        return sorted(self._names())
 
     def _names(self) -> dict[str, bytes]:
         if self._entries is None:
@@ -279,8 +275,7 @@ class Bundle(StoredFile):
         try:
             if spec.shape or not isinstance(piece.decoder, StringDecoder):
                 raise DataLossError("it should be one string.")
-            stored = Window(piece.source, piece.offset, piece.size)
-            return ObjectGraph(piece.decoder.scalar(stored, self.verifies), self.names)
+            return ObjectGraph(piece.decoder.scalar(piece.stored(), self.verifies), self.names)
         except Error as error:
             raise self.explain(error.about(tensor=GRAPH_KEY)) from None
 

@@ -10,7 +10,7 @@ from tfless.dtypes import VARIANT, DType
 from tfless.errors import Error
 from tfless.formats.checkpoint import state
 from tfless.formats.checkpoint.files import base_name, data_file_name, in_folder, v2_files
-from tfless.formats.checkpoint.header import VERSION
+from tfless.formats.checkpoint.header import VERSION, to_key
 from tfless.formats.checkpoint.strings import encode_strings, encode_variants
 from tfless.formats.checkpoint.table import mask
 from tfless.formats.checkpoint.table_writer import build_table
@@ -178,10 +178,7 @@ def _entries(file: TensorFile, shard: int, sums: dict[str, tuple[int, int]]) -> 
         before, after = _entry_parts(spec, shard, size)
         stored_crc = mask(crc)
         entry = before + (b"\x20" + varint(offset) if offset else b"") + after
-        yield (
-            name.encode("utf-8", "surrogateescape"),
-            entry + _CRC_FIELD(0x35, stored_crc) if stored_crc else entry,
-        )
+        yield (to_key(name), entry + _CRC_FIELD(0x35, stored_crc) if stored_crc else entry)
         offset += sums[name][0]
 
 
