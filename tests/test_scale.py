@@ -18,7 +18,7 @@ from tfless.formats.checkpoint import v1
 from tfless.formats.checkpoint.slices import slice_key
 from tfless.proto.schema import message_class
 from tfless.storage import local
-from tfless.storage.local import LocalPath
+from tfless.storage.local_path import LocalPath
 from tfless.tensors import read
 
 from builders import CHECKPOINTS, Entry, Header, masked, table

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from tfless.locate import Options, open_location
-from tfless.resolve import resolve
+from tfless.locate import Options, open_location, resolve
 from tfless.storage.paths import PathLike, StorageOptions
 from tfless.tensors.file import TensorFile
 

@@ -11,17 +11,17 @@ from typing import Any
 
 from tfless.errors import InvalidArgumentError
 from tfless.formats import npz, safetensors
+from tfless.formats.base import Job
 from tfless.formats.checkpoint import saved_model as saved_models
 from tfless.formats.checkpoint import writer as checkpoints
 from tfless.formats.checkpoint.files import V2_SUFFIX
 from tfless.formats.checkpoint.object_graph import GRAPH_KEY
-from tfless.formats.encoding import Job
-from tfless.resolve import resolve
+from tfless.locate import resolve
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions, as_location
 from tfless.storage.publish import Publication, refuse_existing, refuse_replacing
+from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.file import TensorFile
-from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.roles import VARIABLE_SUFFIX
 from tfless.tensors.threads import Mapper
 from tfless.tensors.units import counted, some
@@ -111,7 +111,7 @@ def save(
         return saved
     for suffix in () if target.can_rename else old:
         (target.parent / (target.name + suffix)).remove()
-    job = Job(file, saved.names, Ledger(), progress)
+    job = Job(file, saved.names, PendingChecks(), progress)
     with Publication(target.parent, target.name) as publication:
         if model is not None:
             saved.format = "SavedModel"
@@ -121,20 +121,20 @@ def save(
         else:
             with publication.stage().create(exclusive=not overwrite) as sink:
                 writer.write(job, sink)
-                job.ledger.settle()
+                job.checks.settle()
         file.release()  # Windows cannot replace a source that is open.
         # Asked again, as a long write gives others time to get there.
         publication.commit(replaced() if target.can_rename else ())
     if writer is checkpoints and model is None:
         saved.notes += filter(None, [checkpoints.write_state_file(target.parent, target.name)])
-    record_flushed(saved, job.ledger)
+    record_flushed(saved, job.checks)
     return saved
 
 
-def record_flushed(saved: Saved, ledger: Ledger) -> None:
-    saved.flushed = dict(+ledger.flushed)
+def record_flushed(saved: Saved, checks: PendingChecks) -> None:
+    saved.flushed = dict(+checks.flushed)
     if saved.flushed:
-        values = counted(ledger.flushed.total(), "value")
+        values = counted(checks.flushed.total(), "value")
         saved.notes.append(f"The cast flushed {values} to zero, in {some(saved.flushed)}.")
 
 

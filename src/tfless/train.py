@@ -13,9 +13,8 @@ from tfless.formats.checkpoint import state
 from tfless.formats.checkpoint.files import CheckpointFiles, in_folder
 from tfless.formats.checkpoint.find import open_checkpoint
 from tfless.formats.checkpoint.header import to_name
-from tfless.locate import require_checkpoint
+from tfless.locate import require_checkpoint, resolve
 from tfless.proto.schema import Message
-from tfless.resolve import resolve
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions
 from tfless.tensors.bulk import collector_paused

@@ -13,7 +13,7 @@ import pytest
 
 import tfless
 from tfless import errors
-from tfless.storage.local import LocalPath
+from tfless.storage.local_path import LocalPath
 
 from builders import copy_fixture
 

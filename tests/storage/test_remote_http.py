@@ -372,7 +372,7 @@ def test_a_missing_extra_gives_the_install_command():
 def test_a_local_listing_imports_none_of_this():
     script = "import sys; from tfless.cli import main; main(); print(*sys.modules)"
     loaded = set(run_python("-c", script, "ls", MODEL, check=True).stdout.split())
-    assert "tfless.resolve" in loaded
+    assert "tfless.locate" in loaded
     assert not loaded & {
         "fsspec",
         "aiohttp",

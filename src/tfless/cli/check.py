@@ -10,7 +10,7 @@ from typing import Any
 from tfless import graph, ops
 from tfless.cli.graph import add_model_arguments, load_models, say_heading, say_lines
 from tfless.cli.output import FINDING, FINE, say, say_json
-from tfless.graph.compat.problems import FAILS_WHEN_RUN, HARMLESS, IGNORED, STOPS_LOADING, format_site
+from tfless.graph.release.problems import FAILS_WHEN_RUN, HARMLESS, IGNORED, STOPS_LOADING, format_site
 
 COVERS = (
     "This covers ops and attributes, how nodes connect, and a SavedModel's variables and assets; "

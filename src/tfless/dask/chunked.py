@@ -13,10 +13,10 @@ import numpy as np
 
 from tfless import errors
 from tfless.api import Openable, opened
-from tfless.dask.parcel import Parcel, dump, load, new_key, pack
+from tfless.dask.pickling import Parcel, dump, load, new_key, pack
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import TensorFile
 from tfless.tensors.lazy import LazyTensor
-from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Region, Shape, whole
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.views import View
@@ -133,18 +133,18 @@ def _read(name: str, region: Region, parcel: Parcel) -> Array:
 
 def _read_checked(name: str, region: Region, parcel: Parcel, _passed: None) -> Array:
     file: TensorFile = parcel.open()
-    return np.require(file.read([(name, region)], Ledger())[0], requirements="W")
+    return np.require(file.read([(name, region)], PendingChecks())[0], requirements="W")
 
 
 def _scan(name: str, region: Region, parcel: Parcel) -> bytes:
-    ledger = Ledger()
-    parcel.open().read([(name, region)], ledger)
-    return dump(ledger, parcel.files)
+    checks = PendingChecks()
+    parcel.open().read([(name, region)], checks)
+    return dump(checks, parcel.files)
 
 
 def _settle(parcel: Parcel, scans: list[bytes]) -> None:
     parcel.open()
-    ledger = Ledger()
+    checks = PendingChecks()
     for scan in scans:
-        ledger.merge(load(scan, parcel.files))
-    ledger.settle()
+        checks.merge(load(scan, parcel.files))
+    checks.settle()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from tfless import errors
-from tfless.dask.parcel import INSTALL, Parcel, dump, load, new_key, pack
+from tfless.dask.pickling import INSTALL, Parcel, dump, load, new_key, pack
 from tfless.storage.urls import redact
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import Result, Task

@@ -19,14 +19,14 @@ from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, InvalidTypeError, UnimplementedError
 from tfless.storage.source import Source, SourceIO
-from tfless.tensors.ledger import mismatch
+from tfless.tensors.checksums import mismatch
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Span, Spec, make_spec
 from tfless.tensors.stored import StoredFile
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from tfless.formats.encoding import Job
+    from tfless.formats.base import Job
 
 FORMAT = "npz file"
 _MAX_HEADER = 10_000 + 12  # NumPy's own limit, after the magic and length.
@@ -225,7 +225,7 @@ def accepts_name(name: str) -> bool:
 
 
 def write(job: Job, sink: BinaryIO) -> None:
-    from tfless.formats.encoding import encoded
+    from tfless.formats.stored_bytes import encoded
 
     current = None
     with zipfile.ZipFile(sink, "w") as archive, ExitStack() as members:

@@ -18,7 +18,7 @@ from tfless.tensors.pieces import Piece, Spec, make_spec
 from tfless.tensors.stored import StoredFile
 
 if TYPE_CHECKING:
-    from tfless.formats.encoding import Job
+    from tfless.formats.base import Job
 
 FORMAT = "safetensors file"
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's limit.
@@ -129,7 +129,7 @@ def _name_of(dtype: DType) -> str | None:
 
 
 def write(job: Job, sink: BinaryIO) -> None:
-    from tfless.formats.encoding import encoded
+    from tfless.formats.stored_bytes import encoded
 
     # Widest first, so that every tensor is aligned for whoever maps the file.
     specs = sorted(((name, job.file.spec(name)) for name in job.names), key=lambda item: -item[1].dtype.size)

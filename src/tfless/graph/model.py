@@ -11,11 +11,10 @@ from tfless import ops
 from tfless.errors import DataLossError, InvalidArgumentError, InvalidTypeError
 from tfless.formats.graphdef.file import GraphFile, bodies, from_message, read_graph_file
 from tfless.formats.graphdef.sniff import HEAD_BYTES, Kind, sniff
-from tfless.graph.find import find_graph
 from tfless.graph.nodes import Node, not_among
 from tfless.graph.signatures import Signature, read_signature
+from tfless.locate import find_graph
 from tfless.proto.schema import Message, adopt, is_message, parse
-from tfless.resolve import resolve
 from tfless.storage.location import Location
 from tfless.storage.paths import StorageOptions
 from tfless.storage.source import BytesSource
@@ -185,6 +184,6 @@ def _read(path: Any, storage_options: StorageOptions) -> tuple[GraphFile, Locati
     for kind in get_args(Kind):
         if is_message(path, kind):
             return from_message(kind, adopt("graph", kind, path)), None
-    place = find_graph(resolve(path, storage_options, graph=True))
+    place = find_graph(path, storage_options)
     with closing(place.open()) as source:
         return read_graph_file(source, in_place=source.size > IN_MEMORY_BYTES), place

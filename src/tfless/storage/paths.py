@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError
-from tfless.storage.local import LocalPath
+from tfless.storage.local_path import LocalPath
 from tfless.storage.location import Location
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes] | Location

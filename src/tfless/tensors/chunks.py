@@ -8,8 +8,8 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple, TypeVar
 
+from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.pieces import Region, Shape
 from tfless.tensors.threads import Mapper, stream
 
@@ -56,17 +56,17 @@ def plan_batches(files: Sequence[TensorFile], names: Iterable[str]) -> list[Batc
 
 
 def run_batches(
-    work: Callable[[list[Part], Ledger], Result],
+    work: Callable[[list[Part], PendingChecks], Result],
     batches: Sequence[Batch],
-    ledger: Ledger,
+    checks: PendingChecks,
     mapper: Mapper,
     progress: Progress | None = None,
 ) -> Iterator[tuple[list[Part], Result]]:
-    """Each batch's parts and result, in order. Trust none of it until `ledger` is settled."""
+    """Each batch's parts and result, in order. Trust none of it until `checks` are settled."""
     done, total = 0, sum(batch.nbytes for batch in batches)
     outcomes = mapper(partial(_run_batch, work), [batch.parts for batch in batches])
     for (result, entries), batch in zip(outcomes, batches, strict=True):
-        ledger.merge(entries)
+        checks.merge(entries)
         yield batch.parts, result
         done += batch.nbytes
         if progress:
@@ -78,6 +78,8 @@ def local_mapper(*files: TensorFile) -> Mapper:
     return partial(stream, threads=max(file.tuning.threads or 0 for file in files))
 
 
-def _run_batch(work: Callable[[list[Part], Ledger], Result], parts: list[Part]) -> tuple[Result, Ledger]:
-    ledger = Ledger()
-    return work(parts, ledger), ledger
+def _run_batch(
+    work: Callable[[list[Part], PendingChecks], Result], parts: list[Part]
+) -> tuple[Result, PendingChecks]:
+    checks = PendingChecks()
+    return work(parts, checks), checks

@@ -12,13 +12,15 @@ from tfless.dtypes import DType
 from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, TensorNotFoundError
 from tfless.storage.source import LOCAL
 from tfless.tensors.bulk import collector_paused
-from tfless.tensors.ledger import Ledger
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.pieces import Array, Region, Shape, Spec
 from tfless.tensors.roles import Role, Roles, roles_from_names
 
 if TYPE_CHECKING:
     from tfless.storage.location import Location
+    from tfless.tensors.layers import Layer
     from tfless.tensors.lazy import LazyTensor
+    from tfless.tensors.quantization import Quantization
 
 # A tensor's name and the wanted region; None for all of it.
 Part = tuple[str, Region | None]
@@ -34,6 +36,20 @@ class Label(NamedTuple):
 class Followup(NamedTuple):
     indexes: Mapping[str, bytes]  # New values of the `index_names` tensors.
     notes: list[str]  # What whoever restores the result should know.
+
+
+class Provenance(NamedTuple):
+    """The file that a view was edited from."""
+
+    original: TensorFile
+    keys: Mapping[str, str]  # Each tensor's name in `original`. One that was added has none.
+
+
+class Description(NamedTuple):
+    """What `tfless graph` says of a model that is not a TensorFlow graph."""
+
+    facts: dict[str, Any]  # For --json.
+    lines: list[str]
 
 
 class TensorInfo:
@@ -53,6 +69,11 @@ class TensorInfo:
     def role(self) -> Role:
         """One of "weight", "optimizer", "ema" and "bookkeeping". In doubt, a weight."""
         return self._file.roles.of(self.name)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """How the stored integers stand for real numbers, where the file records that."""
+        return self._file.quantization(self.name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorInfo) and self._key() == other._key()
@@ -184,19 +205,19 @@ class TensorFile(Mapping[str, "Array"]):
     def release(self) -> None:
         """Let go of file handles. They are opened again when needed."""
 
-    def read(self, parts: Sequence[Part], ledger: Ledger | None = None) -> list[Array]:
+    def read(self, parts: Sequence[Part], checks: PendingChecks | None = None) -> list[Array]:
         """An array for each part.
 
-        With a `ledger`, the work stays on this thread and checks are left for the caller to settle.
+        With `checks`, the work stays on this thread and checks are left for the caller to settle.
         """
         self._require_open()
-        if ledger is not None:
-            return self._read(parts, ledger, threaded=False)
-        ledger = Ledger()
-        arrays = self._read(parts, ledger, threaded=True)
+        if checks is not None:
+            return self._read(parts, checks, threaded=False)
+        checks = PendingChecks()
+        arrays = self._read(parts, checks, threaded=True)
         if all(region is not None for _, region in parts):
-            ledger.excuse_passed()
-        ledger.settle()
+            checks.excuse_passed()
+        checks.settle()
         return arrays
 
     def is_splittable(self, name: str) -> bool:
@@ -220,6 +241,19 @@ class TensorFile(Mapping[str, "Array"]):
 
     def labels(self) -> Mapping[str, Label]:
         return {}
+
+    def layers(self) -> Sequence[Layer]:
+        """The model's layers in order; empty where the file does not record them."""
+        return ()
+
+    def quantization(self, name: str) -> Quantization | None:
+        return None
+
+    def describe(self) -> Description | None:
+        return None
+
+    def provenance(self) -> Provenance:
+        return Provenance(self, {name: name for name in self.names})
 
     def origin(self, name: str) -> str:
         """Where the tensor came from, such as an op and a source line; empty if unknown."""
@@ -248,7 +282,7 @@ class TensorFile(Mapping[str, "Array"]):
     def _find(self, name: str) -> Spec | None: ...
 
     @abstractmethod
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]: ...
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]: ...
 
     def _all_specs(self) -> Mapping[str, Spec]:
         return {name: self.spec(name) for name in self.names}

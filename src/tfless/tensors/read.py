@@ -1,7 +1,7 @@
 """The read engine: pieces in, arrays out.
 
 Small pieces are fetched in merged runs and checked on the spot. Large ones are cut into extents that
-threads read straight into the result, entering their CRCs in a ledger.
+threads read straight into the result, entering their CRCs in the pending checks.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ import numpy as np
 
 from tfless.errors import Error, ResourceExhaustedError, TruncatedError
 from tfless.storage.source import BytesSource, Source
+from tfless.tensors.checksums import Account, PendingChecks, mismatch
 from tfless.tensors.crc import crc32c, crc_function
-from tfless.tensors.ledger import Account, Ledger, mismatch
 from tfless.tensors.memory import allocate, scratch
 from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Piece, Region, Spec, whole
+from tfless.tensors.regions import Extent, extents, intersect, take
 from tfless.tensors.runs import Run, Wanted, group_runs, run_limit
 from tfless.tensors.threads import gather, thread_count
 from tfless.tensors.tiles import Tiles
-from tfless.tensors.windows import Extent, extents, intersect, take
 
 if TYPE_CHECKING:
     from tfless.tensors.file import Part
@@ -40,8 +40,8 @@ def byte_view(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def read_parts(file: StoredFile, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
-    plan = _Plan(file, ledger, len(parts), threaded)
+def read_parts(file: StoredFile, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
+    plan = _Plan(file, checks, len(parts), threaded)
     plan.add(parts)
     plan.run()
     return plan.results
@@ -49,7 +49,7 @@ def read_parts(file: StoredFile, parts: Sequence[Part], ledger: Ledger, threaded
 
 def map_tensors(file: StoredFile, names: Sequence[str]) -> dict[str, Array]:
     """Verified, read-only views of those of `names` that are stored whole as native elements."""
-    ledger = Ledger()
+    checks = PendingChecks()
     maps: dict[Source, BytesSource | None] = {}
     views = {}
     for name in names:
@@ -73,8 +73,8 @@ def map_tensors(file: StoredFile, names: Sequence[str]) -> dict[str, Array]:
                 and piece.crc is not None
                 and not (is_small and crc32c(byte_view(data), 0) == piece.crc)
             ):
-                ledger.account(Piece(mapped, *piece[1:]), name, file.explain)
-    ledger.settle()
+                checks.account(Piece(mapped, *piece[1:]), name, file.explain)
+    checks.settle()
     return views
 
 
@@ -88,10 +88,10 @@ def _is_plain(piece: Piece) -> bool:
 class _Plan:
     """The work for one call: gathered first, so that it can be merged, split and shared out."""
 
-    def __init__(self, file: StoredFile, ledger: Ledger, count: int, threaded: bool) -> None:
+    def __init__(self, file: StoredFile, checks: PendingChecks, count: int, threaded: bool) -> None:
         self.results: list[Any] = [None] * count
         self._file = file
-        self._ledger = ledger
+        self._checks = checks
         self._threaded = threaded  # If not, a streaming tool is reading, and soon drops the results.
         # Members are (start, end, CRC, tensor name, Spec, index in the results, Piece unless it is simple).
         self._small: dict[Source, list[Wanted]] = defaultdict(list)
@@ -152,9 +152,9 @@ class _Plan:
         def decode() -> None:
             if self._file.verifies and piece.crc is not None:
                 # First, so that damage is reported as damage and not as whatever the decoder trips over.
-                ledger = Ledger()
-                ledger.account(piece, name, self._file.explain)
-                ledger.settle()
+                checks = PendingChecks()
+                checks.account(piece, name, self._file.explain)
+                checks.settle()
             deliver(self._decode(spec, piece, piece.stored()))
 
         self._tasks.append((name, decode))
@@ -197,7 +197,7 @@ class _Plan:
         self, name: str, spec: Spec, piece: Piece, region: Region, target: Array, step: int
     ) -> None:
         checked = self._file.verifies and piece.crc is not None
-        account = self._ledger.account(piece, name, self._file.explain) if checked else None
+        account = self._checks.account(piece, name, self._file.explain) if checked else None
         width = spec.dtype.size // (2 if spec.dtype.is_complex else 1)
         swap = width if piece.big_endian != BIG_ENDIAN_HOST and width > 1 else 0
         shape = piece.shape_in(spec)

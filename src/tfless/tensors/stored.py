@@ -10,8 +10,8 @@ from typing import Any
 
 from tfless.errors import Error
 from tfless.storage.source import Source, changed
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Piece, SimplePiece, Spec
 
 # A copy is checked against this much of each end of the first file: all of nearly every V2 index.
@@ -76,10 +76,10 @@ class StoredFile(TensorFile):
     @abstractmethod
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]: ...
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         from tfless.tensors.read import read_parts
 
-        arrays = read_parts(self, parts, ledger, threaded)
+        arrays = read_parts(self, parts, checks, threaded)
         if not self.has_checksums and self.sources[0].has_changed():
             raise changed(self.path)
         return arrays

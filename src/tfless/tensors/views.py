@@ -11,12 +11,12 @@ import numpy as np
 from tfless import dtypes
 from tfless.errors import Error, InvalidTypeError
 from tfless.proto.variant import Variant
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.frameworks import from_framework
 from tfless.tensors.lazy import LazyTensor
-from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Region, Shape, Spec, make_spec
-from tfless.tensors.windows import take
+from tfless.tensors.regions import take
 
 
 class Borrowed(NamedTuple):
@@ -25,7 +25,7 @@ class Borrowed(NamedTuple):
     file: TensorFile
     name: str
     spec: Spec
-    convert: Callable[[Array, Ledger], Array] | None = None
+    convert: Callable[[Array, PendingChecks], Array] | None = None
 
 
 class View(TensorFile):
@@ -58,7 +58,7 @@ class View(TensorFile):
         tensor = self.tensors.get(name)
         return tensor.spec if tensor else None
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         by_file: dict[TensorFile, list[tuple[int, Borrowed, Region | None]]] = defaultdict(list)
         for index, (name, region) in enumerate(parts):
             if name not in self.tensors:
@@ -67,10 +67,10 @@ class View(TensorFile):
         results: list[Any] = [None] * len(parts)
         for file, wanted in by_file.items():
             arrays = file.read(
-                [(tensor.name, region) for _, tensor, region in wanted], None if threaded else ledger
+                [(tensor.name, region) for _, tensor, region in wanted], None if threaded else checks
             )
             for (index, tensor, _), array in zip(wanted, arrays, strict=True):
-                results[index] = tensor.convert(array, ledger) if tensor.convert else array
+                results[index] = tensor.convert(array, checks) if tensor.convert else array
         return results
 
 
@@ -102,7 +102,7 @@ class ArrayFile(TensorFile):
     def _find(self, name: str) -> Spec | None:
         return self._specs.get(name)
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         arrays = self._arrays
         try:
             views = [arrays[name] if region is None else take(arrays[name], region) for name, region in parts]

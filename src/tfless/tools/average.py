@@ -13,8 +13,8 @@ from tfless.api import Openable, opened, take_open_options
 from tfless.errors import InvalidArgumentError, InvalidTypeError
 from tfless.saving import Saved, save
 from tfless.storage.paths import PathLike
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Spec
 from tfless.tensors.roles import Roles
 from tfless.tensors.units import some
@@ -65,24 +65,26 @@ class Mean(TensorFile):
     def _find(self, name: str) -> Spec | None:
         return self._last._find(name)
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
-        results = self._last.read(parts, ledger)
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
+        results = self._last.read(parts, checks)
         floats = [index for index, (name, _) in enumerate(parts) if self.spec(name).dtype.kind in "fc"]
         wanted, last = [parts[index] for index in floats], [results[index] for index in floats]
         try:
             with np.errstate(over="raise", invalid="ignore"):
-                means = self._means(wanted, last, ledger, 1)
+                means = self._means(wanted, last, checks, 1)
         except FloatingPointError:  # Values near the float64 limit. Scaling by a power of two is exact.
             with np.errstate(invalid="ignore"):
-                means = self._means(wanted, last, ledger, 0.5 ** len(self._files).bit_length())
+                means = self._means(wanted, last, checks, 0.5 ** len(self._files).bit_length())
         for index, mean in zip(floats, means, strict=True):
             results[index] = mean.astype(results[index].dtype)
         return results
 
-    def _means(self, parts: list[Part], last: list[Array], ledger: Ledger, scale: float) -> list[Array]:
+    def _means(
+        self, parts: list[Part], last: list[Array], checks: PendingChecks, scale: float
+    ) -> list[Array]:
         sums: list[Array] = []
         for file in self._files:
-            for index, array in enumerate(last if file is self._last else file.read(parts, ledger)):
+            for index, array in enumerate(last if file is self._last else file.read(parts, checks)):
                 wide = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, order="C")
                 if scale != 1:
                     _parts(wide)[:] *= scale

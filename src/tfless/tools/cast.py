@@ -12,7 +12,7 @@ import numpy as np
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import InvalidArgumentError, InvalidTypeError
-from tfless.tensors.ledger import Ledger
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.pieces import Array
 
 # float8_e8m0fnu is only an exponent: it has no sign and no zero.
@@ -40,7 +40,7 @@ class Cast:
     path: str
     name: str
 
-    def __call__(self, array: Array, ledger: Ledger) -> Array:
+    def __call__(self, array: Array, checks: PendingChecks) -> Array:
         largest, vanishing, keeps_nan, keeps_inf = _limits(self.target)
         with np.errstate(all="ignore"):
             wide = array if array.itemsize > 2 else array.astype(np.float32)
@@ -55,7 +55,7 @@ class Cast:
             if peak > largest:
                 raise self._refuse(f"it has a value of size {peak:g}, and {{}} reaches only {largest:g}")
             tiny = np.count_nonzero(sizes <= vanishing)
-            ledger.flushed[self.name] += int(tiny and tiny - np.count_nonzero(sizes == 0))
+            checks.flushed[self.name] += int(tiny and tiny - np.count_nonzero(sizes == 0))
             return wide.astype(self.target.numpy, order="C")
 
     def _refuse(self, reason: str) -> InvalidArgumentError:

@@ -9,9 +9,9 @@ from typing import Any
 from tfless.api import Openable, opened, take_open_options
 from tfless.saving import Saved, record_flushed, save
 from tfless.storage.paths import PathLike, StorageOptions
+from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.chunks import local_mapper, plan_batches, run_batches
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.threads import Mapper
 from tfless.tools.edit import Edited, edit
 
@@ -63,18 +63,18 @@ def convert(
             storage_options=storage_options,
         )
         if dry_run:
-            ledger = Ledger()
+            checks = PendingChecks()
             batches = plan_batches([view], [name for name in saved.names if view.tensors[name].convert])
             list(
-                run_batches(partial(_rehearse, view), batches, ledger, mapper or local_mapper(view), progress)
+                run_batches(partial(_rehearse, view), batches, checks, mapper or local_mapper(view), progress)
             )
-            ledger.settle(mapper)
-            record_flushed(saved, ledger)
+            checks.settle(mapper)
+            record_flushed(saved, checks)
         return Converted(**vars(saved), changes=_changes(view, set(saved.names)))
 
 
-def _rehearse(file: TensorFile, parts: list[Part], ledger: Ledger) -> None:
-    file.read(parts, ledger)
+def _rehearse(file: TensorFile, parts: list[Part], checks: PendingChecks) -> None:
+    file.read(parts, checks)
 
 
 def _changes(view: Edited, written: set[str]) -> list[Change]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from tfless.api import Openable, opened
 from tfless.errors import InvalidArgumentError
+from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.chunks import local_mapper, plan_batches, run_batches
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.pieces import Array, Spec
 from tfless.tensors.read import byte_view
 from tfless.tensors.threads import Mapper
@@ -78,14 +78,14 @@ def diff(
         old, new = left.specs(), right.specs()
         comparable = [name for name, spec in old.items() if name in new and _are_comparable(spec, new[name])]
         gaps = dict.fromkeys(comparable, Gap())
-        ledger = Ledger()
+        checks = PendingChecks()
         work = partial(_compare_batch, left, right, atol, rtol)
         batches = plan_batches([left, right], comparable)
-        for parts, found in run_batches(work, batches, ledger, mapper or local_mapper(left, right), progress):
+        for parts, found in run_batches(work, batches, checks, mapper or local_mapper(left, right), progress):
             for (name, _), gap in zip(parts, found, strict=True):
                 if gap is not _NO_GAP:
                     gaps[name] = _merge(gaps[name], gap)
-        ledger.settle(mapper)
+        checks.settle(mapper)
         report = Comparison()
         for name in sorted(old.keys() | new.keys()):
             before, after, gap_found = old.get(name), new.get(name), gaps.get(name)
@@ -134,12 +134,12 @@ def _merge(a: Gap, b: Gap) -> Gap:
 
 
 def _compare_batch(
-    a: TensorFile, b: TensorFile, atol: float, rtol: float, parts: list[Part], ledger: Ledger
+    a: TensorFile, b: TensorFile, atol: float, rtol: float, parts: list[Part], checks: PendingChecks
 ) -> list[Gap]:
     with np.errstate(all="ignore"):
         return [
             _compare(x, y, atol, rtol)
-            for x, y in zip(a.read(parts, ledger), b.read(parts, ledger), strict=True)
+            for x, y in zip(a.read(parts, checks), b.read(parts, checks), strict=True)
         ]
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from tfless import api
 from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, did_you_mean
-from tfless.tensors.file import Followup, Label, Part, TensorFile
-from tfless.tensors.ledger import Ledger
+from tfless.tensors.checksums import PendingChecks
+from tfless.tensors.file import Followup, Label, Part, Provenance, TensorFile
 from tfless.tensors.pieces import Array, Spec, make_spec
 from tfless.tensors.roles import Roles
 from tfless.tensors.units import some
@@ -148,6 +148,10 @@ class Edited(View):
             {kept[key]: kept[weight] for key, weight in averages.items() if key in kept and weight in kept},
         )
 
+    def provenance(self) -> Provenance:
+        original, keys = self.source.provenance()
+        return Provenance(original, {name: keys[key] for key, name in self.kept.items() if key in keys})
+
     def labels(self) -> Mapping[str, Label]:
         return {self.kept[key]: label for key, label in self.source.labels().items() if key in self.kept}
 
@@ -173,7 +177,7 @@ class _Indexes(TensorFile):
     def _find(self, name: str) -> Spec | None:
         return self._edited.source.spec(name)
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         return ArrayFile(self._edited.followup.indexes).read(parts)
 
 
@@ -214,14 +218,14 @@ class _Transformed(TensorFile):
             dtype=stored
         ) if stored.is_quantized and array.dtype == stored.numpy else spec
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         results = []
         for name, region in parts:
             array, spec = (self._kept[name], self._specs[name]) if name in self._kept else self._compute(name)
             if spec[:2] != self._specs[name][:2]:
                 reason = "its transform gave another dtype or shape the second time."
                 raise InvalidArgumentError(reason, path=self.path, tensor=name)
-            results += ArrayFile({name: array}).read([(name, region)], None if threaded else ledger)
+            results += ArrayFile({name: array}).read([(name, region)], None if threaded else checks)
         return results
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from tfless.api import Openable, opened
 from tfless.dtypes import DType
+from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.chunks import local_mapper, plan_batches, run_batches
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.pieces import Shape
 from tfless.tensors.threads import Mapper
 from tfless.tools.summary import Summary, merge, summarise
@@ -54,12 +54,12 @@ def stats(
         specs = file.specs() if names is None else {name: file.spec(name) for name in file.chosen(names)}
         batches = plan_batches([file], [name for name, spec in specs.items() if not spec.dtype.is_object])
         summaries: dict[str, Summary] = {}
-        ledger = Ledger()
+        checks = PendingChecks()
         work = partial(_summarise_batch, file)
-        for parts, found in run_batches(work, batches, ledger, mapper or local_mapper(file), progress):
+        for parts, found in run_batches(work, batches, checks, mapper or local_mapper(file), progress):
             for (name, _), summary in zip(parts, found, strict=True):
                 summaries[name] = merge(summaries[name], summary) if name in summaries else summary
-        ledger.settle(mapper)
+        checks.settle(mapper)
     report = {}
     for name, (dtype, shape, nbytes) in specs.items():
         it = summaries.get(name) or Summary()
@@ -68,5 +68,5 @@ def stats(
     return report
 
 
-def _summarise_batch(file: TensorFile, parts: list[Part], ledger: Ledger) -> list[Summary]:
-    return list(map(summarise, file.read(parts, ledger)))
+def _summarise_batch(file: TensorFile, parts: list[Part], checks: PendingChecks) -> list[Summary]:
+    return list(map(summarise, file.read(parts, checks)))

@@ -9,8 +9,8 @@ from tfless.api import Openable, opened
 from tfless.errors import DataLossError, Error, InvalidTypeError
 from tfless.storage.paths import as_location
 from tfless.storage.publish import leftovers
-from tfless.tensors.audit import audit
-from tfless.tensors.ledger import Progress
+from tfless.tensors.checksums import Progress
+from tfless.tensors.damage import find_damage
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import Mapper
 
@@ -46,7 +46,7 @@ def verify(
                 raise InvalidTypeError(
                     "only a stored file can be verified, not a view or a dict.", path=file.path
                 )
-            tensors, nbytes, problems = audit(file, mapper=mapper, progress=progress)
+            tensors, nbytes, problems = find_damage(file, mapper=mapper, progress=progress)
     except DataLossError as error:
         return Verification(error.path or str(location), "file", 0, 0, False, [error], [])
     left = leftovers(location if location.is_dir() else location.parent) if location else []

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from tfless.errors import ChecksumError, DataLossError, Error, MissingFileError, TruncatedError
 from tfless.formats.checkpoint.files import CheckpointFiles
-from tfless.formats.identify import identify
+from tfless.formats.foreign import identify
 from tfless.storage.source import Source, truncated
+from tfless.tensors.checksums import FLIPPED, ZERO_RUN
 from tfless.tensors.crc import crc32c
-from tfless.tensors.ledger import FLIPPED, ZERO_RUN
 
 _SAMPLES = 8
 _SAMPLE_BYTES = 16 << 20

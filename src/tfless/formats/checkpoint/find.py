@@ -19,7 +19,7 @@ from tfless.formats.checkpoint.files import (
 )
 from tfless.formats.checkpoint.table import Table
 from tfless.formats.checkpoint.v1 import SliceTables
-from tfless.formats.identify import identify
+from tfless.formats.foreign import identify
 from tfless.storage.location import Location
 from tfless.storage.publish import BACKUP_MARK, leftovers
 
@@ -178,7 +178,7 @@ def _no_index(files: CheckpointFiles) -> Error:
 
 def _interrupted(files: CheckpointFiles, left: list[str]) -> str:
     """Name what an interrupted write left, and which of it is a whole checkpoint."""
-    from tfless.tensors.audit import audit
+    from tfless.tensors.damage import find_damage
 
     reason = f"a write to this checkpoint was interrupted, and left: {', '.join(left)}."
     for model in (files.folder / name for name in left if BACKUP_MARK in name):
@@ -187,7 +187,7 @@ def _interrupted(files: CheckpointFiles, left: list[str]) -> str:
     for prefix in (name.removesuffix(".index") for name in left if name.endswith(".index")):
         try:
             with open_checkpoint(v2_files(files.folder, prefix)) as checkpoint:
-                is_whole = not audit(checkpoint, checksums=False).problems
+                is_whole = not find_damage(checkpoint, checksums=False).problems
         except Error:
             is_whole = False
         if is_whole:

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from tfless.formats.checkpoint.header import to_key, to_name
 from tfless.formats.checkpoint.slices import slice_key
 from tfless.proto.schema import message_class
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Region, Spec, make_spec
 from tfless.tensors.stored import StoredFile
 
@@ -63,11 +63,11 @@ class Partitioned(TensorFile):
         shape = tuple(map(len, region))
         return make_spec(spec.dtype, shape, spec.nbytes * math.prod(shape) // max(math.prod(spec.shape), 1))
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         wanted = []
         for name, region in parts:
             whole, outer = self._parts[name]
             if outer and region:
                 region = tuple(axis[at.start : at.stop] for axis, at in zip(outer, region, strict=True))
             wanted.append((whole, region or outer))
-        return self._file.read(wanted, None if threaded else ledger)
+        return self._file.read(wanted, None if threaded else checks)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tfless.errors import InvalidArgumentError
+from tfless.formats.base import Job
 from tfless.formats.checkpoint import state, writer
 from tfless.formats.checkpoint.find import find_checkpoint, is_saved_model, open_checkpoint
 from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
-from tfless.formats.encoding import Job
 from tfless.storage.location import Location
 from tfless.storage.publish import Publication, is_leftover
 from tfless.tensors.file import TensorFile

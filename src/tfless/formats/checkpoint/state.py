@@ -6,7 +6,7 @@ import re
 
 from tfless.errors import DataLossError
 from tfless.formats.checkpoint.files import CheckpointFiles, at_prefix
-from tfless.formats.identify import identify
+from tfless.formats.foreign import identify
 from tfless.proto.schema import Message
 from tfless.storage.location import Location
 from tfless.storage.source import Source

@@ -19,8 +19,8 @@ from tfless.formats.checkpoint.table import mask
 from tfless.proto.variant import Variant
 from tfless.proto.wire import Scanner, varint
 from tfless.storage.source import Source
+from tfless.tensors.checksums import mismatch
 from tfless.tensors.crc import crc32c
-from tfless.tensors.ledger import mismatch
 from tfless.tensors.pieces import Array, Decoder, Shape
 
 _BATCH_BYTES = 4 << 20

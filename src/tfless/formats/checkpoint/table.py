@@ -21,11 +21,11 @@ from operator import lt
 from typing import Any, NamedTuple, TypeVar
 
 from tfless.errors import ChecksumError, DataLossError, Error, ResourceExhaustedError, TruncatedError
-from tfless.formats.identify import identify
+from tfless.formats.foreign import identify
 from tfless.proto.wire import Scanner, read_varint
 from tfless.storage.source import BytesSource, Source, Window
+from tfless.tensors.checksums import mismatch
 from tfless.tensors.crc import crc32c
-from tfless.tensors.ledger import mismatch
 from tfless.tensors.pieces import Array, Span
 
 Number = TypeVar("Number", int, Array)

@@ -24,8 +24,8 @@ from tfless.proto.schema import Message, parse
 from tfless.proto.tensor import VALUE_FIELDS, to_array
 from tfless.proto.wire import BYTES, Scanner, bytes_header
 from tfless.storage.source import Source
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part
-from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Spec
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import gather
@@ -106,13 +106,13 @@ class SliceTables(StoredFile):
                 return first
         return first
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         # Finding a tensor's values takes a request or two, so a remote file is searched on many threads.
         if threaded and (threads := self.tuning.threads):
             names = sorted({name for name, _ in parts if name in self._listed} - self._located.keys())
             step = len(names) // threads + 1
             gather(self._locate, [names[at : at + step] for at in range(0, len(names), step)], threads)
-        return super()._read(parts, ledger, threaded)
+        return super()._read(parts, checks, threaded)
 
     def _locate(self, names: list[str]) -> None:
         with suppress(Error):  # Reading will meet it again, and explain it.

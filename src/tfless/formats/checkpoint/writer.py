@@ -8,21 +8,22 @@ from functools import lru_cache, partial
 
 from tfless.dtypes import VARIANT, DType
 from tfless.errors import Error
+from tfless.formats.base import Job
 from tfless.formats.checkpoint import state
 from tfless.formats.checkpoint.files import base_name, data_file_name, in_folder, v2_files
 from tfless.formats.checkpoint.header import VERSION, to_key
 from tfless.formats.checkpoint.strings import encode_strings, encode_variants
 from tfless.formats.checkpoint.table import mask
 from tfless.formats.checkpoint.table_writer import build_table
-from tfless.formats.encoding import Job, encoded, stored_bytes
+from tfless.formats.stored_bytes import encoded, stored_bytes
 from tfless.proto.schema import message_class
 from tfless.proto.variant import Variant
 from tfless.proto.wire import varint
 from tfless.storage.location import Location
 from tfless.storage.publish import Publication
+from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.crc import combine, crc32c
 from tfless.tensors.file import TensorFile
-from tfless.tensors.ledger import Ledger, Progress
 from tfless.tensors.pieces import Array, Spec
 from tfless.tensors.threads import Mapper
 
@@ -97,13 +98,13 @@ def stage(
     )
     entries = [(b"", header.SerializeToString()), *parents]
     written = (mapper or map)(partial(_write_shard, job.file, None if mapper else progress), shards)
-    for (shard_entries, ledger), size in zip(written, sizes, strict=True):
+    for (shard_entries, checks), size in zip(written, sizes, strict=True):
         entries += shard_entries
-        job.ledger.merge(ledger)
+        job.checks.merge(checks)
         done += size
         progress(0, 0)
     # A staged set with an index counts as whole after a crash, so its source must have passed by then.
-    job.ledger.settle(mapper)
+    job.checks.settle(mapper)
     entries.sort()
     with publication.stage(".index").create() as sink:
         sink.write(build_table(entries))
@@ -142,9 +143,11 @@ def write_state_file(folder: Location, name: str) -> str | None:
     return None
 
 
-def _write_shard(file: TensorFile, progress: Progress | None, shard: Shard) -> tuple[list[Entry], Ledger]:
+def _write_shard(
+    file: TensorFile, progress: Progress | None, shard: Shard
+) -> tuple[list[Entry], PendingChecks]:
     number, names, location = shard
-    job = Job(file, names, Ledger(), progress)
+    job = Job(file, names, PendingChecks(), progress)
     sums: dict[str, tuple[int, int]] = {}
     # Not exclusive: the name is ours alone, and a cluster runs a task again when its worker dies.
     with location.create(exclusive=False) as sink:
@@ -156,7 +159,7 @@ def _write_shard(file: TensorFile, progress: Progress | None, shard: Shard) -> t
                 else:
                     sums[name] = len(data), crc
             sink.writelines([data for data, _ in chunks])
-    return list(_entries(file, number, sums)), job.ledger
+    return list(_entries(file, number, sums)), job.checks
 
 
 def _encode(array: Array) -> tuple[bytes | memoryview, int]:

@@ -12,8 +12,8 @@ from tfless.proto.schema import Message, parse
 from tfless.proto.tensor import MAX_EXPANSION_BYTES, VALUE_FIELDS, dtype_and_shape, stored_values, to_array
 from tfless.proto.wire import BYTES, Field, Scanner
 from tfless.storage.source import BytesSource, Source
+from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part
-from tfless.tensors.ledger import Ledger
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Spec, make_spec
 from tfless.tensors.stored import StoredFile
 
@@ -70,7 +70,7 @@ class Constants(StoredFile):
             return [Piece(stored, raw.start, spec.nbytes)]
         return [Piece(stored, 0, stored.size, decoder=_WHOLE_PROTO)]
 
-    def _read(self, parts: Sequence[Part], ledger: Ledger, threaded: bool) -> list[Array]:
+    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         repeated = {name: self._repeated_bytes(name) for name, _ in parts}
         if (total := sum(repeated.values())) > MAX_EXPANSION_BYTES:
             raise ResourceExhaustedError(
@@ -79,7 +79,7 @@ class Constants(StoredFile):
                 path=self.path,
                 tensor=max(repeated, key=repeated.__getitem__),
             )
-        return super()._read(parts, ledger, threaded)
+        return super()._read(parts, checks, threaded)
 
     def _repeated_bytes(self, name: str) -> int:
         dtype, shape, _ = self.spec(name)

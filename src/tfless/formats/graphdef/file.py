@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfless.errors import DataLossError, Error, TruncatedError
+from tfless.formats.foreign import identify
 from tfless.formats.graphdef.outline import Outline
 from tfless.formats.graphdef.sniff import HEAD_BYTES, Kind, sniff, text_damage
-from tfless.formats.identify import identify
 from tfless.proto.schema import Message, message_class, parse
 from tfless.proto.text import MAX_NESTING, parse_text, require_text_size
 from tfless.proto.wire import Scanner

@@ -11,8 +11,8 @@ from tfless.errors import EmptyFolderError
 from tfless.formats.checkpoint.files import V2_SUFFIX, in_folder
 from tfless.formats.checkpoint.find import is_saved_model, list_choices
 from tfless.formats.checkpoint.state import STATE_FILE
-from tfless.locate import files_in
-from tfless.storage.local import LocalPath
+from tfless.locate.search import files_in
+from tfless.storage.local_path import LocalPath
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions, as_location
 

@@ -7,9 +7,9 @@ from tfless.errors import Error
 from tfless.formats.checkpoint.bundle import Bundle
 from tfless.formats.checkpoint.files import at_prefix
 from tfless.formats.checkpoint.find import find_checkpoint, open_checkpoint
-from tfless.graph.compat.expected import Expected, expected_variables, has_variables
-from tfless.graph.compat.problems import FAILS_WHEN_RUN, STOPS_LOADING, Findings, Problem
 from tfless.graph.model import Model
+from tfless.graph.release.expected import Expected, expected_variables, has_variables
+from tfless.graph.release.problems import FAILS_WHEN_RUN, STOPS_LOADING, Findings, Problem
 from tfless.graph.summary import count_ops
 from tfless.storage.location import Location
 from tfless.tensors.stored import StoredFile

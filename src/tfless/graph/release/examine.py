@@ -6,14 +6,14 @@ from weakref import WeakKeyDictionary
 
 from tfless import ops
 from tfless.formats.graphdef.file import bodies
-from tfless.graph.compat.files import check_files
-from tfless.graph.compat.objects import check_objects
-from tfless.graph.compat.problems import Finding, Findings, Problem
-from tfless.graph.compat.rules import check_use
-from tfless.graph.compat.scrutiny import Scrutiny, report, scrutinies
-from tfless.graph.compat.uses import Body, Uses
-from tfless.graph.compat.wiring import Wiring
 from tfless.graph.model import Model
+from tfless.graph.release.files import check_files
+from tfless.graph.release.objects import check_objects
+from tfless.graph.release.problems import Finding, Findings, Problem
+from tfless.graph.release.rules import check_use
+from tfless.graph.release.scrutiny import Scrutiny, report, scrutinies
+from tfless.graph.release.uses import Body, Uses
+from tfless.graph.release.wiring import Wiring
 
 # So that asking about several releases costs one pass over the graph. Files can change, and are not kept.
 _graph_findings: WeakKeyDictionary[Model, Findings] = WeakKeyDictionary()

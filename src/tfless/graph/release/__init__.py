@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfless import ops
-from tfless.graph.compat.problems import STOPS_LOADING, Finding, Problem
 from tfless.graph.model import load
+from tfless.graph.release.problems import STOPS_LOADING, Finding, Problem
 from tfless.ops.registries import release_set
 
 
 def findings(model: Any) -> list[Finding]:
     """Everything that any release objects to in a Model, or the one at a path; the worst first."""
-    from tfless.graph.compat.examine import examine
+    from tfless.graph.release.examine import examine
 
     return examine(load(model))
 

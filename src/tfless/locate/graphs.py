@@ -6,14 +6,16 @@ import re
 from contextlib import closing
 
 from tfless.errors import EmptyFolderError, MissingFileError, UnimplementedError
-from tfless.formats.graphdef import recognise
+from tfless.locate.archives import resolve
 from tfless.storage.location import Location
+from tfless.storage.paths import PathLike, StorageOptions
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
 
 
-def find_graph(place: Location) -> Location:
+def find_graph(path: PathLike, storage_options: StorageOptions = None) -> Location:
+    place = resolve(path, storage_options, graph=True)
     if place.is_dir():
         return _in_folder(place)
     # A checkpoint's prefix or one of its files stands for the MetaGraph that was saved with it.
@@ -69,6 +71,8 @@ def _in_folder(folder: Location) -> Location:
 
 
 def _graph_at(place: Location) -> Location | None:
+    from tfless.formats.graphdef import recognise
+
     if not place.is_file():
         return _saved_model_in(place)
     with closing(place.open()) as source:

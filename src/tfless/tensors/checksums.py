@@ -40,11 +40,11 @@ class Account(NamedTuple):
     parts: list[tuple[int, int, int]]
 
 
-class Ledger:
-    """Values read under a ledger are unverified until `settle` has returned."""
+class PendingChecks:
+    """Values read under these checks are unverified until `settle` has returned."""
 
     def __init__(self) -> None:
-        # Keyed by text rather than by object, so that ledgers from other processes merge.
+        # Keyed by text rather than by object, so that checks from other processes merge.
         self._accounts: dict[tuple[str, int, int, int], Account] = {}
 
     @cached_property
@@ -61,7 +61,7 @@ class Ledger:
         account.tensors.add(tensor)
         return account
 
-    def merge(self, other: Ledger) -> None:
+    def merge(self, other: PendingChecks) -> None:
         self.flushed.update(other.flushed)
         for key, account in other._accounts.items():
             mine = self._accounts.setdefault(key, account)

@@ -10,11 +10,11 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tfless import ops
-from tfless.graph.compat.problems import Site
-from tfless.graph.compat.scrutiny import Scrutiny
 from tfless.graph.model import Model
 from tfless.graph.nodes import attr_values
 from tfless.graph.ports import PortIndex, Ports, resolve_ports
+from tfless.graph.release.problems import Site
+from tfless.graph.release.scrutiny import Scrutiny
 from tfless.proto.schema import Message
 
 

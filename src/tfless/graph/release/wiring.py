@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 from tfless import dtypes
-from tfless.graph.compat.problems import Findings, Problem, Site
-from tfless.graph.compat.scrutiny import FIRST_TO_INSTANTIATE, Scrutiny, report
-from tfless.graph.compat.uses import Body, Interface, Use
 from tfless.graph.model import Model
 from tfless.graph.ports import type_name
+from tfless.graph.release.problems import Findings, Problem, Site
+from tfless.graph.release.scrutiny import FIRST_TO_INSTANTIATE, Scrutiny, report
+from tfless.graph.release.uses import Body, Interface, Use
 from tfless.proto.schema import Message
 
 FIRST_TO_EXCUSE_COLOCATION = "1.15"  # Inside a TF2 model's functions.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tfless.graph.compat.problems import Findings, Problem
 from tfless.graph.model import Model
+from tfless.graph.release.problems import Findings, Problem
 from tfless.graph.signatures import walk
 
 FIRST_TO_LOAD_OBJECTS = "1.14"

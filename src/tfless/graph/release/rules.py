@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tfless import dtypes, ops
-from tfless.graph.compat.problems import HARMLESS, IGNORED, Findings, Problem
-from tfless.graph.compat.scrutiny import FIRST_TO_INSTANTIATE, Scrutiny, report
-from tfless.graph.compat.uses import Use
 from tfless.graph.model import Model
 from tfless.graph.nodes import attr_values
 from tfless.graph.ports import type_name
+from tfless.graph.release.problems import HARMLESS, IGNORED, Findings, Problem
+from tfless.graph.release.scrutiny import FIRST_TO_INSTANTIATE, Scrutiny, report
+from tfless.graph.release.uses import Use
 from tfless.proto.schema import Message
 
 FIRST_TO_IGNORE_ATTRS = "2.5"

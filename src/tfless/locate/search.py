@@ -16,7 +16,7 @@ from tfless.formats.checkpoint.find import (
     list_choices,
     open_checkpoint,
 )
-from tfless.formats.identify import identify
+from tfless.formats.foreign import identify
 from tfless.storage.location import Location
 from tfless.storage.publish import is_leftover, leftovers
 from tfless.storage.source import Source

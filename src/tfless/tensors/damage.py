@@ -7,29 +7,29 @@ from typing import NamedTuple
 
 from tfless.errors import Error, UnavailableError
 from tfless.tensors.bulk import collector_paused
-from tfless.tensors.ledger import Ledger, Progress
+from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import Mapper
 
 
-class Audit(NamedTuple):
+class Damage(NamedTuple):
     tensors: int
     nbytes: int
     problems: list[Error]  # At most one for each tensor.
 
 
 @collector_paused()
-def audit(
+def find_damage(
     file: StoredFile,
     *,
     checksums: bool = True,
     mapper: Mapper | None = None,
     progress: Progress | None = None,
-) -> Audit:
+) -> Damage:
     """Without `checksums`, only check that every piece is described soundly and lies inside its file."""
     listed, unattributed = file.survey()
     names = list(listed)
-    ledger = Ledger()
+    checks = PendingChecks()
     problems: dict[str | None, Error] = {}
     encoded: dict[str, None] = {}
     nbytes = 0
@@ -46,15 +46,17 @@ def audit(
             continue
         for piece in pieces if checksums else ():
             if piece.crc is not None:
-                ledger.account(piece, name, file.explain)
+                checks.account(piece, name, file.explain)
             if piece.decoder:
                 encoded[name] = None
-    for failure in ledger.failures(mapper, progress):
+    for failure in checks.failures(mapper, progress):
         problems.setdefault(failure.tensor, failure)
     unchecked = [name for name in encoded if name not in problems]
     for problem in filter(None, (mapper or map)(partial(_check_encoded, file), unchecked)):
         problems[problem.tensor] = problem
-    return Audit(len(names), nbytes, [*unattributed, *(problems[name] for name in names if name in problems)])
+    return Damage(
+        len(names), nbytes, [*unattributed, *(problems[name] for name in names if name in problems)]
+    )
 
 
 def _check_encoded(file: StoredFile, name: str) -> Error | None:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 
-from tfless.graph.compat.problems import FAILS_WHEN_RUN, Findings, Problem, Site
 from tfless.graph.model import Model
+from tfless.graph.release.problems import FAILS_WHEN_RUN, Findings, Problem, Site
 from tfless.proto.schema import Message
 
 # Earlier releases never look inside a function while loading, and know no placeholders outside one.
