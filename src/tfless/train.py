@@ -17,7 +17,6 @@ from tfless.locate import require_checkpoint, resolve
 from tfless.proto.schema import Message
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions
-from tfless.tensors.bulk import collector_paused
 from tfless.tensors.pieces import Spec
 
 __all__ = [
@@ -71,7 +70,6 @@ def load_checkpoint(
     return CheckpointReader(_find_latest(ckpt_dir_or_file, storage_options))
 
 
-@collector_paused()
 def list_variables(
     ckpt_dir_or_file: PathLike, *, storage_options: StorageOptions = None
 ) -> list[tuple[str, list[int]]]:

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tfless
-from tfless.tensors.bulk import collector_paused
 
 SIZE = 700_001
 
@@ -45,9 +44,9 @@ def test_without_huge_pages(model, monkeypatch):
     assert array.ctypes.data % 64 == 0 and set(array.tolist()) == {5}
 
 
-def test_the_collector_is_left_as_it_was():
-    with collector_paused():
-        with collector_paused():
-            pass
-        assert not gc.isenabled()
-    assert gc.isenabled()
+def test_the_collector_stays_on_while_loading(model):
+    def names():
+        yield "t00"
+        assert gc.isenabled()
+
+    assert list(tfless.load(model, names())) == ["t00"]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import mmap
 import os
 import stat
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,10 +17,11 @@ from tfless.errors import Error, InvalidArgumentError
 from tfless.storage.location import from_os_error, os_errors
 from tfless.storage.source import Source, changed, truncated
 
-# Across all open checkpoints, and well under the usual limit of 1,024 descriptors a process.
+# Across all open models. Where the process may have under 1,024 descriptors, both shrink in proportion.
 MAX_OPEN_FILES = 128
 # Each map holds a descriptor for as long as its arrays live. Past this many in a process, files are read.
 MAX_MAPPED_FILES = 256
+_USUAL_DESCRIPTORS = 1024
 
 
 class LocalFile(Source):
@@ -56,7 +59,7 @@ class LocalFile(Source):
     def map(self) -> memoryview | None:
         mapped = self._map() if self._map else None
         if mapped is None:
-            if len(_maps) >= MAX_MAPPED_FILES:
+            if len(_maps) >= _share(MAX_MAPPED_FILES):
                 return None
             handle = self._handle or self._open()
             try:
@@ -87,16 +90,19 @@ class LocalFile(Source):
 
     def _open(self) -> _Handle:
         with os_errors(self.name):
-            handle = _Handle(self._path, self.name)
+            try:
+                handle = _Handle(self._path, self.name)
+            except OSError as error:
+                if error.errno != errno.EMFILE:
+                    raise
+                _close_all_but(0)  # The rest of the program has taken the others.
+                handle = _Handle(self._path, self.name)
         if self._identity not in (None, handle.identity):
             raise changed(self.name)
         self._identity = handle.identity
         self._handle = handle
         _holders[id(self)] = self
-        if len(_holders) > MAX_OPEN_FILES:
-            for reference in _holders.valuerefs()[:-MAX_OPEN_FILES]:
-                if oldest := reference():
-                    oldest.close()
+        _close_all_but(_share(MAX_OPEN_FILES))
         return handle
 
 
@@ -132,6 +138,24 @@ class _Handle:
 # The files that hold a handle, oldest first.
 _holders: weakref.WeakValueDictionary[int, LocalFile] = weakref.WeakValueDictionary()
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def _share(usual: int) -> int:
+    """What a limit comes to under the process's own, which is 256 on macOS and may change at any time."""
+    if sys.platform == "win32":
+        return usual
+    allowed = os.sysconf("SC_OPEN_MAX")
+    if 0 < allowed < _USUAL_DESCRIPTORS:
+        return max(1, usual * allowed // _USUAL_DESCRIPTORS)
+    return usual
+
+
+def _close_all_but(newest: int) -> None:
+    if len(_holders) > newest:
+        references = _holders.valuerefs()
+        for reference in references[: len(references) - newest]:
+            if file := reference():
+                file.close()
 
 
 def identity_of(found: os.stat_result) -> tuple[int, ...]:

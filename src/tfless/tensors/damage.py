@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 from tfless.errors import Error, UnavailableError
-from tfless.tensors.bulk import collector_paused
 from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import Mapper
@@ -18,7 +17,6 @@ class Damage(NamedTuple):
     problems: list[Error]  # At most one for each tensor.
 
 
-@collector_paused()
 def find_damage(
     file: StoredFile,
     *,

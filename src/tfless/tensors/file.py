@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from tfless.dtypes import DType
 from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, TensorNotFoundError
 from tfless.storage.source import LOCAL
-from tfless.tensors.bulk import collector_paused
 from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.pieces import Array, Region, Shape, Spec
 from tfless.tensors.roles import Role, Roles, roles_from_names
@@ -128,7 +127,6 @@ class TensorFile(Mapping[str, "Array"]):
 
         return LazyTensor(self, name)
 
-    @collector_paused()
     def load(self, names: Iterable[str] | None = None, *, mmap: bool = False) -> dict[str, Array]:
         """Many tensors at once, on all cores. With `mmap`, read-only views of the file where possible."""
         self._require_open()
@@ -238,6 +236,14 @@ class TensorFile(Mapping[str, "Array"]):
     def survey(self) -> tuple[Iterable[str], list[Error]]:
         """The names that can still be listed, and the problems that belong to no one tensor."""
         return self.names, []
+
+    def gaps(self) -> Mapping[str, str]:
+        """The tensors that were saved only in part, each with what it lacks, such as "[40:80, 0:4]"."""
+        return {}
+
+    def stored_slices(self, name: str) -> Sequence[Region]:
+        """The slices that a partitioned tensor was saved in under this name; empty for any other tensor."""
+        return ()
 
     def labels(self) -> Mapping[str, Label]:
         return {}

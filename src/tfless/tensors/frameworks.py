@@ -46,7 +46,8 @@ def _to_torch(torch: Any, array: Array) -> Any:
 
 def _to_jax(jax: Any, array: Array) -> Any:
     # By default JAX would narrow 64-bit values without a word.
-    with jax.enable_x64(True):
+    switch = jax if hasattr(jax, "enable_x64") else import_module("jax.experimental")  # It moved in 0.8.
+    with switch.enable_x64(True):
         return jax.device_put(array, may_alias=True)
 
 

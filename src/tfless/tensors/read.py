@@ -44,6 +44,8 @@ def read_parts(file: StoredFile, parts: Sequence[Part], checks: PendingChecks, t
     plan = _Plan(file, checks, len(parts), threaded)
     plan.add(parts)
     plan.run()
+    if not file.has_checksums:
+        file.require_unchanged({*plan._small, *(job[2].source for job in plan._large)})
     return plan.results
 
 

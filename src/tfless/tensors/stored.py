@@ -5,21 +5,29 @@ from __future__ import annotations
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from tfless.errors import Error
+from tfless.errors import Error, MissingFileError
 from tfless.storage.source import Source, changed
 from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.pieces import Array, Piece, SimplePiece, Spec
+from tfless.tensors.threads import gather
 
-# A copy is checked against this much of each end of the first file: all of nearly every V2 index.
+# A copy is checked against this much of each end of a file: all of nearly every V2 index.
 FINGERPRINT_BYTES = 2 << 20
+_FULLY_SAMPLED_FILES = 4  # A model with more files shares out as much between them.
+PINNED_FILES = 32
+
+
+class Fingerprint(NamedTuple):
+    size: int
+    crc: int
 
 
 class StoredFile(TensorFile):
-    """A format gives `_names`, `_find` and `_pieces`, and appends any further files to `sources`."""
+    """A format gives `_names`, `_find` and `_pieces`, and passes any further files to `add_source`."""
 
     has_checksums = False
     reopen: Callable[[], TensorFile]  # Set by whoever finds and opens the files.
@@ -29,6 +37,23 @@ class StoredFile(TensorFile):
         self.sources = [source]
         self.tuning = source.tuning
         self.verifies = verify
+
+    def add_source(self, source: Source) -> Source:
+        """Count one more file as the model's: it is watched for change, fingerprinted and closed.
+
+        Add them all while opening, in a fixed order. Nothing is read, and a missing file is no error yet.
+        """
+        self.sources.append(source)
+        source.pin()
+        if len(self.sources) > PINNED_FILES:
+            source.close()  # It remembers which file it was, and refuses another in its place.
+        return source
+
+    def require_unchanged(self, read: Iterable[Source]) -> None:
+        """Without checksums, only this notices that the main file, or one that was `read`, is not as it was."""
+        for source in {self.sources[0], *read}:
+            if source.has_changed():
+                raise changed(source.name)
 
     def layout(self, name: str) -> tuple[Spec, Sequence[Piece]]:
         """What a tensor is and where it is stored."""
@@ -63,15 +88,18 @@ class StoredFile(TensorFile):
         """Pickles as a reference: unpickling opens the same files, and fails if they have been replaced."""
         return _reopened, (self.reopen, self._fingerprint)
 
+    def _identifying_sources(self) -> Sequence[Source]:
+        """Hook: the files that tell this save from another. An index with every checksum is enough."""
+        return self.sources
+
     @cached_property
-    def _fingerprint(self) -> tuple[int, int]:
-        source = self.sources[0]
-        head = source.head(FINGERPRINT_BYTES)
-        start = max(len(head), source.size - FINGERPRINT_BYTES)
-        fingerprint = source.size, zlib.crc32(source.read(start, source.size - start), zlib.crc32(head))
+    def _fingerprint(self) -> list[Fingerprint | None]:
+        sources = self._identifying_sources()
+        sample = FINGERPRINT_BYTES * _FULLY_SAMPLED_FILES // max(len(sources), _FULLY_SAMPLED_FILES)
+        fingerprints = gather(partial(_fingerprint_of, sample), sources, self.tuning.threads or 1)
         if self.closed:
             self.close()
-        return fingerprint
+        return fingerprints
 
     @abstractmethod
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]: ...
@@ -79,10 +107,7 @@ class StoredFile(TensorFile):
     def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         from tfless.tensors.read import read_parts
 
-        arrays = read_parts(self, parts, checks, threaded)
-        if not self.has_checksums and self.sources[0].has_changed():
-            raise changed(self.path)
-        return arrays
+        return read_parts(self, parts, checks, threaded)
 
     def _map(self, names: Sequence[str]) -> dict[str, Array]:
         from tfless.tensors.read import map_tensors
@@ -90,7 +115,17 @@ class StoredFile(TensorFile):
         return map_tensors(self, names)
 
 
-def _reopened(reopen: Callable[[], StoredFile], fingerprint: tuple[int, int]) -> StoredFile:
+def _fingerprint_of(sample: int, source: Source) -> Fingerprint | None:
+    try:
+        head = source.head(sample)
+    except MissingFileError:  # The tensors of the other files can still be read.
+        return None
+    start = max(len(head), source.size - sample)
+    tail = source.read(start, source.size - start)
+    return Fingerprint(source.size, zlib.crc32(tail, zlib.crc32(head)))
+
+
+def _reopened(reopen: Callable[[], StoredFile], fingerprint: list[Fingerprint | None]) -> StoredFile:
     file = reopen()
     if file._fingerprint != fingerprint:
         file.close()

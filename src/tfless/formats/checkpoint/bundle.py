@@ -232,6 +232,9 @@ class Bundle(StoredFile):
             self.sources.append(self._shards.setdefault(number, shard))
         return self._shards[number]
 
+    def _identifying_sources(self) -> Sequence[Source]:
+        return [self._table.source]
+
     def explain(self, error: Error) -> Error:
         shard = self._shards_by_name.get(error.path)
         return super().explain(error) if shard is None else self._diagnosis.explain(error, shard)
