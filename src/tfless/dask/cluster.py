@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import pickle
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Self
 
 from tfless import errors
 from tfless.dask.pickling import INSTALL, Parcel, dump, load, new_key, pack
+from tfless.storage.read_ahead import read_ahead
 from tfless.storage.urls import redact
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import Result, Task
@@ -79,28 +78,33 @@ class Cluster:
         seats = self._seats()
         threads = max(len(seats), 1)
         size = min(max(1, len(tasks) // (threads * _GROUPS_AHEAD)), MAX_GROUP)
-        groups = (Parcel(pickle.dumps(tasks[at : at + size])) for at in range(0, len(tasks), size))
-        ahead: deque[Any] = deque()
-        try:
-            with self._failures():
-                # As a task's result rather than scattered data, so that Dask can make it again if it is lost.
-                parcel = self.client.submit(_same, Parcel(packed), key=new_key("work"))
-                submit = partial(self.client.submit, _run, parcel, allow_other_workers=bool(seats))
-                for number, group in enumerate(groups):
-                    # Left alone, Dask would queue the tasks where the parcel is. It may still move them.
-                    worker = seats[number % len(seats)] if seats else None
-                    ahead.append(submit(group, key=new_key("run"), priority=-number, workers=worker))
-                    if len(ahead) > threads * _GROUPS_AHEAD:
-                        yield from _outcome(ahead.popleft().result(), files)
-                while ahead:
-                    yield from _outcome(ahead.popleft().result(), files)
-        finally:
-            with suppress(Exception):
-                self._stop(list(ahead))
+        with self._failures():
+            # As a task's result rather than scattered data, so that Dask can make it again if it is lost.
+            shared = self.client.submit(_same, Parcel(packed), key=new_key("work"))
+
+            def submit(start: int) -> Any:
+                number = start // size
+                return self.client.submit(
+                    _run,
+                    shared,
+                    Parcel(pickle.dumps(tasks[start : start + size])),
+                    key=new_key("run"),
+                    priority=-number,
+                    # Left alone, Dask would queue the tasks where the work is. It may still move them.
+                    workers=seats[number % len(seats)] if seats else None,
+                    allow_other_workers=bool(seats),
+                )
+
+            starts = range(0, len(tasks), size)
+            with closing(read_ahead(submit, starts, threads * _GROUPS_AHEAD, self._stop)) as outcomes:
+                for outcome in outcomes:
+                    yield from _results(outcome, files)
 
     def _stop(self, futures: list[Any]) -> None:
         """Dask cannot interrupt a task. One that outlived a failure would write after the cleaning up."""
-        if futures:
+        if not futures:
+            return
+        with suppress(Exception):  # The failure that ended the work is the one to report.
             running = {key for keys in self.client.processing().values() for key in keys}
             self.client.cancel([future for future in futures if future.key not in running])
             for future in futures:
@@ -174,7 +178,7 @@ def _open_on_worker(parcel: Parcel) -> Any:
         raise errors.MissingFileError(reason, path=error.path) from None
 
 
-def _outcome(dumped: bytes, files: list[StoredFile]) -> Any:
+def _results(dumped: bytes, files: list[StoredFile]) -> Any:
     outcome = load(dumped, files)
     if isinstance(outcome, errors.Error):
         raise outcome

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from tfless.storage.location import Location
 from tfless.storage.members import Reader, TarReader, ZipReader
 from tfless.storage.source import LOCAL, Source
 from tfless.storage.tree import TreePath
+from tfless.storage.zip import starts_like_zip
 
 # Whoever opens an archive that is in use, here or after unpickling, shares what has been unpacked.
 _in_use: weakref.WeakValueDictionary[Hashable, Archive] = weakref.WeakValueDictionary()
@@ -22,7 +23,8 @@ _in_use: weakref.WeakValueDictionary[Hashable, Archive] = weakref.WeakValueDicti
 
 def enter(location: Location) -> ArchivePath:
     """The root folder of the zip or tar archive at `location`."""
-    return ArchivePath(_shared(location, (str(location), location.stamp() or os.urandom(8))), "")
+    version = location.stamp() or os.urandom(8)  # Without a stamp, no two openings are known to be alike.
+    return ArchivePath(_shared(location, (str(location), version)), "")
 
 
 def _shared(location: Location, identity: Hashable) -> Archive:
@@ -47,8 +49,8 @@ class Archive:
     def reader(self) -> Reader:
         with self._lock:
             if self._reader is None:
-                is_zip = self.source.head(4) in (b"PK\x03\x04", b"PK\x05\x06")
-                self._reader = (ZipReader if is_zip else TarReader)(self.source)
+                is_zip = starts_like_zip(self.source.head())
+                self._reader = ZipReader(self.source) if is_zip else TarReader(self.source)
             return self._reader
 
     @cached_property
@@ -70,9 +72,12 @@ class Archive:
         return dict(folders)
 
     def content(self, path: str, name: str) -> Source:
-        if (found := self._contents.get(path)) is None:
+        found = self._contents.get(path)
+        if found is None:
             with self._lock:
-                found = self._contents[path] = self._contents.get(path) or self._unpack(path, name)
+                if path not in self._contents:
+                    self._contents[path] = self._unpack(path, name)
+                found = self._contents[path]
         if isinstance(found, Error):
             raise type(found)(found.reason, path=found.path)
         return found
@@ -151,6 +156,9 @@ class _MemberFile(Source):
 
     def read(self, offset: int, size: int) -> bytes:
         return self._content().read(offset, size)
+
+    def scan(self, offset: int, size: int) -> Iterator[memoryview]:
+        return self._content().scan(offset, size)
 
     def map(self) -> memoryview | None:
         return self._content().map()

@@ -1,57 +1,44 @@
 """What zip and tar archives hold, and the bytes of each member.
 
-A member's name is only ever a key in a dict. Whatever must be unpacked goes to one nameless temporary
-file, so no name or link in an archive can write anywhere.
+A member's name is only ever a key in a dict. Whatever must be unpacked goes to a nameless temporary file, so
+no name or link in an archive can write anywhere.
 """
 
 from __future__ import annotations
 
-import bz2
-import gzip
 import io
-import lzma
 import posixpath
-import stat
-import struct
-import tarfile
-import zipfile
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
-from tfless.errors import DataLossError, Error, ResourceExhaustedError, TruncatedError, UnimplementedError
-from tfless.storage.scratch import ScanIO, Scratch
+from tfless.errors import Error, ResourceExhaustedError
+from tfless.storage.compressed import decompressed, is_compressed, parsing
+from tfless.storage.scratch import Scratch
 from tfless.storage.source import Source, SourceIO, Window
+from tfless.storage.zip import Zip, unpacked
 
 # An archive may unpack to the larger of these. Trained weights hardly compress, but zeros do a thousandfold.
 MAX_EXPANSION = 100
 FREE_EXPANSION_BYTES = 1 << 30
 MAX_MEMBERS = 100_000
 MAX_NAME_LENGTH = 1024
+# A tar's long names and attributes, which tarfile reads whole; and the padding after its end.
+MAX_TAR_RECORD_BYTES = 16 << 20
 _MAX_LINK_HOPS = 8
 _STEP = 1 << 20
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-}
-_DAMAGE = (
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    lzma.LZMAError,
-    struct.error,
-    OSError,
-    ValueError,
-)
+
+
+def expansion_limit(size: int) -> int:
+    """The most that a file of `size` bytes may unpack to."""
+    return max(FREE_EXPANSION_BYTES, MAX_EXPANSION * size)
 
 
 class Member(NamedTuple):
     size: int
     is_packed: bool  # Whether it must be unpacked before it can be read.
-    info: Any
+    entry: Any  # Its ZipMember or TarInfo.
 
 
 class Reader(ABC):
@@ -62,136 +49,158 @@ class Reader(ABC):
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._limit = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * source.size)
         self._scratch: Scratch | None = None
 
     @abstractmethod
     def content(self, member: Member, name: str) -> Source:
         """`name` is for messages."""
 
-    def _unpack(self, stream: IO[bytes], name: str) -> Source:
-        scratch = self._scratch = self._scratch or Scratch(self._source.name)
+    def _unpack(self, parts: Iterable[bytes | memoryview], name: str) -> Source:
+        if self._scratch is None or self._scratch.is_inherited:
+            self._scratch = Scratch(self._source.name)
+        scratch = self._scratch
         start = scratch.size
-        while data := stream.read(_STEP):
-            self._require_room(scratch.size + len(data))
-            scratch.append(data)
+        for part in parts:
+            self._require_room(scratch.size + len(part))
+            scratch.append(part)
         return Window(scratch, start, scratch.size - start, name)
 
     def _require_room(self, size: int) -> None:
-        if size > self._limit:
-            raise ResourceExhaustedError(
-                f"the archive expands past the limit of {self._limit:,} bytes ({MAX_EXPANSION} times its "
-                f"size, or {FREE_EXPANSION_BYTES:,} if that is more). If you trust it, unpack it yourself.",
-                path=self._source.name,
-            )
+        if size > expansion_limit(self._source.size):
+            raise _expands_too_far(self._source)
 
-    def _counted(self, infos: Iterable[Any]) -> Iterator[Any]:
-        for count, info in enumerate(infos):
-            if count == MAX_MEMBERS:
-                reason = (
-                    f"the archive has more than the limit of {MAX_MEMBERS:,} members. Unpack it yourself."
-                )
-                raise ResourceExhaustedError(reason, path=self._source.name)
-            yield info
+    def _require_count(self, count: int) -> None:
+        if count > MAX_MEMBERS:
+            reason = f"the archive has more than the limit of {MAX_MEMBERS:,} members. Unpack it yourself."
+            raise ResourceExhaustedError(reason, path=self._source.name)
 
 
 class ZipReader(Reader):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        with _parsing(source.name), zipfile.ZipFile(SourceIO(source)) as archive:
-            self.members = {
-                name: Member(info.file_size, info.compress_type != zipfile.ZIP_STORED, info)
-                for info in self._counted(archive.infolist())
-                # Some Windows tools write backslashes.
-                if (name := _clean(spelled := info.filename.replace("\\", "/")))
-                and not spelled.endswith("/")
-                and not stat.S_ISLNK(info.external_attr >> 16)
-            }
+        self._zip = Zip(source)
+        self._require_count(len(self._zip.members))
+        self.members = {}
+        for entry in self._zip.members:
+            path = clean_path(entry.name)
+            if path and not entry.is_link:
+                self.members[path] = Member(entry.size, entry.is_compressed, entry)
         self._require_room(sum(member.size for member in self.members.values() if member.is_packed))
 
     def content(self, member: Member, name: str) -> Source:
-        info = member.info
-        if info.flag_bits & 1:
-            raise UnimplementedError("the archive is encrypted. Unpack it first.", path=name)
-        with _parsing(name):
-            header = self._source.read(max(info.header_offset, 0), 30)
-            if not header.startswith(b"PK\x03\x04") or info.header_offset < 0:
-                raise ValueError("its directory points at no member")
-            start = info.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
-            self._source.require(start + info.compress_size)
-            stored = Window(self._source, start, info.compress_size, name)
-            if not member.is_packed:
-                return stored
-            # Unlike ZipFile.open, this reads the compressed bytes as one stream. It checks their CRC.
-            stream: Any = zipfile.ZipExtFile(io.BufferedReader(ScanIO(stored)), "r", info)
-            return self._unpack(stream, name)
+        stored = self._zip.stored(member.entry, name)
+        if not member.is_packed:
+            return stored
+        return self._unpack(unpacked(member.entry, stored), name)
 
 
 class TarReader(Reader):
     """A compressed tar cannot be entered in the middle, so it is unpacked whole, in one pass."""
 
     def __init__(self, source: Source) -> None:
+        import tarfile
+
         super().__init__(source)
         self.members = {}
+        self.is_unpacked = is_compressed(source.head(8))
+        file = _UnpackingIO(source) if self.is_unpacked else SourceIO(source)
+        self._plain = file.scratch if isinstance(file, _UnpackingIO) else source
         links = {}
-        with _parsing(source.name):
-            if decompress := _decompressor(source.head(8)):
-                source = self._unpack(decompress(io.BufferedReader(ScanIO(source))), source.name)
-                self.is_unpacked = True
-            self._plain = source
-            self._tar = tarfile.TarFile(fileobj=SourceIO(source), encoding="utf-8")
-            for info in self._counted(self._tar):
-                if not (name := _clean(info.name)):
+        with parsing(source.name):
+            self._tar = tarfile.TarFile(fileobj=file, encoding="utf-8")
+            for count, entry in enumerate(self._tar, start=1):
+                self._require_count(count)
+                path = clean_path(entry.name)
+                if not path:
                     continue
-                if info.isreg():
-                    self.members[name] = Member(info.size, info.issparse(), info)
-                elif info.islnk():
-                    links[name] = _clean(info.linkname)
-                elif info.issym() and not info.linkname.startswith("/"):
-                    links[name] = _clean(posixpath.join(posixpath.dirname(name), info.linkname))
+                if entry.isreg():
+                    self.members[path] = Member(entry.size, entry.issparse(), entry)
+                elif entry.islnk():
+                    links[path] = clean_path(entry.linkname)
+                elif entry.issym() and not entry.linkname.startswith("/"):
+                    links[path] = clean_path(posixpath.join(posixpath.dirname(path), entry.linkname))
+            if isinstance(file, _UnpackingIO):
+                file.finish()
             # tarfile takes a damaged or missing header for the end.
-            if source.read(self._tar.offset, tarfile.BLOCKSIZE).strip(b"\0"):
+            if self._plain.read(self._tar.offset, tarfile.BLOCKSIZE).strip(b"\0"):
                 raise ValueError(f"no valid header at byte {self._tar.offset:,}")
-        for name, target in links.items():
+        self._tar.fileobj = SourceIO(self._plain)
+        for path, target in links.items():
             for _ in range(_MAX_LINK_HOPS):
                 target = links.get(target, target)
             if target in self.members:
-                self.members[name] = self.members[target]
+                self.members[path] = self.members[target]
 
     def content(self, member: Member, name: str) -> Source:
         if not member.is_packed:
-            return Window(self._plain, member.info.offset_data, member.size, name)
+            return Window(self._plain, member.entry.offset_data, member.size, name)
         self._require_room(member.size)
-        with _parsing(name):
-            sparse: Any = self._tar.extractfile(member.info)
-            return self._unpack(sparse, name)
+        with parsing(name):
+            sparse: Any = self._tar.extractfile(member.entry)
+            return self._unpack(iter(partial(sparse.read, _STEP), b""), name)
 
 
-def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
-    return next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+class _UnpackingIO(SourceIO):
+    """A compressed tar, unpacked as far as it has been read.
+
+    tarfile steps over each member to the next header. So a member that is past the limit is refused for the
+    size that it states, without being unpacked.
+    """
+
+    def __init__(self, packed: Source) -> None:
+        self.scratch = Scratch(packed.name)
+        super().__init__(self.scratch)
+        self._packed = packed
+        self._parts: Iterator[bytes] = decompressed(packed, "archive")
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= MAX_TAR_RECORD_BYTES:
+            raise self._long_record()
+        end = self.seek(0, io.SEEK_CUR) + size
+        if end > expansion_limit(self._packed.size):
+            # A download that stopped early states too much for its size as well, but it soon ends.
+            self._unpack_to(min(4 * self._packed.size + _STEP, expansion_limit(self._packed.size) - _STEP))
+            raise _expands_too_far(self._packed)
+        self._unpack_to(end)
+        return super().read(size)
+
+    def finish(self) -> None:
+        """The checksum comes last."""
+        end = self.scratch.size + MAX_TAR_RECORD_BYTES
+        self._unpack_to(end + 1)
+        if self.scratch.size > end:
+            raise self._long_record()
+
+    def _unpack_to(self, end: int) -> None:
+        while self.scratch.size < end and (part := next(self._parts, None)):
+            self.scratch.append(part)
+
+    def _long_record(self) -> Error:
+        return ResourceExhaustedError(
+            f"the archive expands past the limit of {MAX_TAR_RECORD_BYTES:,} bytes outside its members. "
+            "If you trust it, unpack it yourself.",
+            path=self._packed.name,
+        )
 
 
-def _clean(name: str) -> str:
+def _expands_too_far(source: Source) -> Error:
+    return ResourceExhaustedError(
+        f"the archive expands past the limit of {expansion_limit(source.size):,} bytes ({MAX_EXPANSION} "
+        f"times its size, or {FREE_EXPANSION_BYTES:,} if that is more). If you trust it, unpack it yourself.",
+        path=source.name,
+    )
+
+
+def clean_path(name: str) -> str:
     """A member's path from the archive's root. Empty for one to pass over: litter, or a way out."""
     path = posixpath.normpath(name.lstrip("/"))
+    climbs_out = path.partition("/")[0] in (".", "..")
+    if climbs_out or is_litter(path) or len(path) > MAX_NAME_LENGTH:
+        return ""
+    return path
+
+
+def is_litter(path: str) -> bool:
+    """Whether macOS added this member on its own."""
     parts = path.split("/")
-    is_litter = "__MACOSX" in parts or parts[-1].startswith("._") or parts[-1] == ".DS_Store"
-    return "" if is_litter or parts[0] in (".", "..") or len(path) > MAX_NAME_LENGTH else path
-
-
-@contextmanager
-def _parsing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except EOFError:
-        raise TruncatedError("the archive is truncated. Fetch it again.", path=name) from None
-    except NotImplementedError as error:
-        raise UnimplementedError(f"{error}. Unpack the archive first.", path=name) from None
-    except (*_DAMAGE, OverflowError, RecursionError) as error:
-        # zipfile turns any OSError, and so a storage failure, into its own.
-        if isinstance(error.__context__, Error):
-            raise error.__context__ from None
-        reason = f"the archive is truncated or damaged ({error}). Fetch it again."
-        raise DataLossError(reason, path=name) from None
+    return "__MACOSX" in parts or parts[-1].startswith("._") or parts[-1] == ".DS_Store"

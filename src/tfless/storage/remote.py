@@ -9,13 +9,13 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, Self, TypeVar
 
 from tfless import errors
 from tfless.errors import Error, MissingFileError, PermissionDeniedError
+from tfless.storage.read_ahead import in_threads
 from tfless.storage.source import Source, Tuning, changed
 from tfless.storage.tree import TreePath
 from tfless.storage.urls import Url, redact
@@ -28,7 +28,7 @@ REMOTE = Tuning(gap=512 << 10, request=4 << 20, task=16 << 20, threads=16)
 PEEK_BYTES = 64 << 10
 _FIRST_READ_AHEAD = 16 << 10
 _KEPT_SPANS = 16
-_SCAN_AHEAD = 8
+_SCAN_THREADS = 8
 # Where there is no listing, these files show that a path is used as a folder.
 _FOLDER_SIGNS = ("checkpoint", "saved_model.pb")
 
@@ -251,20 +251,13 @@ class RemoteFile(Source):
         if size <= self.tuning.task:  # One task among others, which keep the connections busy.
             yield from super().scan(offset, size)
             return
-        from concurrent.futures import Future, ThreadPoolExecutor
+        end = offset + size
+        self.require(end)
 
-        self.require(offset + size)
-        pool = ThreadPoolExecutor(_SCAN_AHEAD, "tfless")
-        ahead: deque[Future[bytes]] = deque()
-        try:
-            for at in range(offset, offset + size, step):
-                ahead.append(pool.submit(Source.read, self, at, min(step, offset + size - at)))
-                if len(ahead) > _SCAN_AHEAD:
-                    yield memoryview(ahead.popleft().result())
-            while ahead:
-                yield memoryview(ahead.popleft().result())
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        def fetch(start: int) -> memoryview:
+            return memoryview(Source.read(self, start, min(step, end - start)))
+
+        yield from in_threads(fetch, range(offset, end, step), _SCAN_THREADS, wait=False)
 
     def discard(self) -> None:
         self._spans = ()

@@ -2,75 +2,79 @@
 
 from __future__ import annotations
 
-import io
-import tempfile
+import os
 import threading
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tfless.errors import StorageError
 from tfless.storage.source import Source
+
+_LARGEST_READ = 1 << 30
 
 
 class Scratch(Source):
     """A file that only grows. It has no name, so it goes with this object or the process, however that ends.
 
-    `name` is that of the file whose bytes it holds.
+    `name` is that of the file whose bytes it holds. After a fork, both processes may read it, as no read uses
+    the position that they share. Only the one that made it may append.
     """
 
     def __init__(self, name: str) -> None:
+        import tempfile
+
         self.name = name
         self._size = 0
+        self._process = os.getpid()
         self._lock = threading.Lock()
-        try:
+        with self._failures():
             self._file = tempfile.TemporaryFile(buffering=0, prefix="tfless-")  # noqa: SIM115
-        except OSError as error:
-            raise self._failure(error) from error
         weakref.finalize(self, self._file.close)
 
     @property
     def size(self) -> int:
         return self._size
 
-    def append(self, data: bytes) -> None:
+    @property
+    def is_inherited(self) -> bool:
+        return self._process != os.getpid()
+
+    def append(self, data: bytes | memoryview) -> None:
+        assert not self.is_inherited
         rest = memoryview(data)
-        try:
-            with self._lock:
-                self._file.seek(self._size)
-                while rest:
-                    rest = rest[self._file.write(rest) :]
-                self._size += len(data)
-        except OSError as error:
-            raise self._failure(error) from error
+        if isinstance(data, bytes) and data == bytes(len(data)):
+            rest = rest[-1:]  # Zeros become a hole, which takes neither time nor room.
+        with self._failures(), self._lock:
+            self._file.seek(self._size + len(data) - len(rest))
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            self._size += len(data)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.require(offset + len(buffer))
-        with self._lock:
-            self._file.seek(offset)
+        with self._failures():
             while buffer:
-                buffer = buffer[self._file.readinto(buffer) :]
+                count = self._read_some(offset, buffer[:_LARGEST_READ])
+                if not count:
+                    raise OSError(0, "it was cut short")
+                offset += count
+                buffer = buffer[count:]
 
-    def _failure(self, error: OSError) -> StorageError:
-        reason = (
-            f"it needs temporary space, which could not be written ({error.strerror}). Set TMPDIR to a "
-            "folder with more room."
-        )
-        return StorageError(reason, path=self.name)
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [buffer], offset)
+        with self._lock:  # Windows, which has no fork.
+            self._file.seek(offset)
+            return self._file.readinto(buffer) or 0
 
-
-class ScanIO(io.RawIOBase):
-    """A source as a file that is read once from start to end, which lets a remote one fetch ahead."""
-
-    def __init__(self, source: Source) -> None:
-        self._parts = source.scan(0, source.size)
-        self._part = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._part = self._part or next(self._parts, self._part)
-        count = min(len(buffer), len(self._part))
-        buffer[:count] = self._part[:count]
-        self._part = self._part[count:]
-        return count
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            reason = (
+                f"it needs temporary space, which could not be written ({error.strerror}). Set TMPDIR to a "
+                "folder with more room."
+            )
+            raise StorageError(reason, path=self.name) from error

@@ -168,7 +168,11 @@ class SourceIO(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
+        position = offset
+        if whence == io.SEEK_CUR:
+            position += self._position
+        elif whence == io.SEEK_END:
+            position += self._source.size
         if position < 0:
             raise OSError("seek before the start of the file")
         self._position = position
@@ -188,6 +192,25 @@ class SourceIO(io.RawIOBase):
             self._source.read_into(self._position, wanted)
         self._position += len(wanted)
         return len(wanted)
+
+
+class ScanIO(io.RawIOBase):
+    """A source as a file that is read once from start to end, which lets a remote one fetch ahead."""
+
+    def __init__(self, source: Source) -> None:
+        self._parts = source.scan(0, source.size)
+        self._part = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._part:
+            self._part = next(self._parts, memoryview(b""))
+        count = min(len(buffer), len(self._part))
+        buffer[:count] = self._part[:count]
+        self._part = self._part[count:]
+        return count
 
 
 def changed(name: str) -> DataLossError:
