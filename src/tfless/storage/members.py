@@ -78,17 +78,17 @@ class Reader(ABC):
 class ZipReader(Reader):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._zip = Zip(source)
-        self._require_count(len(self._zip.members))
+        self.zip = Zip(source)
+        self._require_count(len(self.zip.members))
         self.members = {}
-        for entry in self._zip.members:
+        for entry in self.zip.members:
             path = clean_path(entry.name)
             if path and not entry.is_link:
                 self.members[path] = Member(entry.size, entry.is_compressed, entry)
         self._require_room(sum(member.size for member in self.members.values() if member.is_packed))
 
     def content(self, member: Member, name: str) -> Source:
-        stored = self._zip.stored(member.entry, name)
+        stored = self.zip.stored(member.entry, name)
         if not member.is_packed:
             return stored
         return self._unpack(unpacked(member.entry, stored), name)

@@ -61,7 +61,9 @@ class ObjectStore(Store):
     def is_dir(self, path: str) -> bool:
         if self._is_file.get(path):
             return False
-        return bool(self.listing(path)) or (f"{path}/" in self.refusals and self._has_folder_sign(path))
+        if self.listing(path):
+            return True
+        return f"{path}/" in self.refusals and self._holds_any(path, self.folder_signs)
 
     @contextmanager
     def create(self, path: str, exclusive: bool) -> Iterator[BinaryIO]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError
@@ -19,10 +19,27 @@ _URL_START = r"\s*(?:[\w+.-]+::)*[A-Za-z][\w+.-]+://"
 _FLATTENED_URL = r"(https?|s3|gs|gcs|hf|abfs|az|s?ftp):[/\\]"
 
 
-def as_location(path: PathLike, storage_options: StorageOptions = None) -> Location:
-    """`storage_options` go to fsspec's file system for a URL, and mean nothing for a local path."""
-    if isinstance(path, Location):
-        return path
+def as_location(
+    path: PathLike, storage_options: StorageOptions = None, folder_signs: Sequence[str] = ()
+) -> Location:
+    """The options mean nothing for a local path.
+
+    Args:
+        path: A Location is given back.
+        storage_options: For fsspec's file system.
+        folder_signs: Names of files that show a path to be a folder where a server lists none, the most
+            likely first. Each may cost a request.
+    """
+    location = path if isinstance(path, Location) else _parse(path, storage_options)
+    if folder_signs and not isinstance(location, LocalPath):
+        from tfless.storage.remote import RemotePath
+
+        if isinstance(location, RemotePath):
+            location.store.folder_signs = tuple(folder_signs)
+    return location
+
+
+def _parse(path: str | bytes | os.PathLike[Any], storage_options: StorageOptions) -> Location:
     try:
         text = os.fsdecode(path)
     except TypeError:
@@ -48,7 +65,7 @@ def _from_url(text: str, options: Mapping[str, Any]) -> Location:
     if text.lower().startswith("file://"):
         from urllib.request import url2pathname
 
-        return as_location(url2pathname(text[len("file://") :].removeprefix("localhost")))
+        return _parse(url2pathname(text[len("file://") :].removeprefix("localhost")), None)
     from tfless.storage.remote import RemotePath, Store, missing_package
     from tfless.storage.urls import parse_url
 

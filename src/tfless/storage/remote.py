@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, Self, TypeVar
 
@@ -29,8 +29,7 @@ PEEK_BYTES = 64 << 10
 _FIRST_READ_AHEAD = 16 << 10
 _KEPT_SPANS = 16
 _SCAN_THREADS = 8
-# Where there is no listing, these files show that a path is used as a folder.
-_FOLDER_SIGNS = ("checkpoint", "saved_model.pb")
+_LIKELY_SIGNS = 2  # So many are looked for before a listing is.
 
 GIVE_CREDENTIALS = "Give credentials with --storage-option (storage_options=)"
 
@@ -46,13 +45,14 @@ class Store(ABC):
         self.url = url
         self.options = options
         self.token = token or os.urandom(8).hex()  # The same in every process that it is sent to.
+        self.folder_signs: tuple[str, ...] = ("checkpoint", "saved_model.pb", "saved_model.pbtxt")
         self.refusals: dict[str, Error] = {}
         self._files: dict[str, RemoteFile] = {}
         self._is_file: dict[str, bool] = {}
         self._listings: dict[str, Mapping[str, bool]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.url, self.options, self.token)
+        return type(self), (self.url, self.options, self.token), {"folder_signs": self.folder_signs}
 
     def file(self, path: str) -> RemoteFile:
         return self._files.get(path) or self._files.setdefault(path, self._open(path))
@@ -118,8 +118,11 @@ class Store(ABC):
     def _is_plainly_dir(self, path: str) -> bool:
         return self.is_dir(path)
 
-    def _has_folder_sign(self, path: str) -> bool:
-        return any(self.is_file(f"{path}/{name}".lstrip("/")) for name in _FOLDER_SIGNS)
+    def _has_likely_sign(self, path: str) -> bool:
+        return self._holds_any(path, self.folder_signs[:_LIKELY_SIGNS])
+
+    def _holds_any(self, path: str, names: Iterable[str]) -> bool:
+        return any(self.is_file(f"{path}/{name}".lstrip("/")) for name in names)
 
     @abstractmethod
     def is_dir(self, path: str) -> bool: ...
@@ -138,48 +141,48 @@ class RemotePath(TreePath):
     can_rename = False
 
     def __init__(self, store: Store, path: str) -> None:
-        self._store = store
+        self.store = store
         self.path = path
 
     def _at(self, path: str) -> Self:
-        return type(self)(self._store, path)
+        return type(self)(self.store, path)
 
     def __str__(self) -> str:
-        return self._store.url.shown(self.path)
+        return self.store.url.shown(self.path)
 
     @property
     def address(self) -> str:
-        return self._store.url.address(self.path)
+        return self.store.url.address(self.path)
 
     def is_file(self) -> bool:
-        return bool(self.name) and self._store.is_file(self.path)
+        return bool(self.name) and self.store.is_file(self.path)
 
     def is_dir(self) -> bool:
-        return self._store.is_dir(self.bare_path)
+        return self.store.is_dir(self.bare_path)
 
     def children(self) -> list[str]:
-        return sorted(self._store.listing(self.bare_path))
+        return sorted(self.store.listing(self.bare_path))
 
     def require_access(self) -> None:
-        for path, refusal in self._store.refusals.items():
+        for path, refusal in self.store.refusals.items():
             if path.startswith(self.bare_path):
                 raise PermissionDeniedError(refusal.reason, path=str(self))
 
     def open(self) -> Source:
-        return self._store.file(self.path)
+        return self.store.file(self.path)
 
     def stamp(self) -> Hashable | None:
-        version = self._store.file(self.path).version()
+        version = self.store.file(self.path).version()
         return version and (self.address, version)
 
     def create(self, *, exclusive: bool = True) -> AbstractContextManager[BinaryIO]:
-        return self._store.create(self.path, exclusive)
+        return self.store.create(self.path, exclusive)
 
     def remove(self) -> None:
-        self._store.remove(self.bare_path)
+        self.store.remove(self.bare_path)
 
     def make_dir(self) -> None:
-        self._store.make_dir(self.bare_path)
+        self.store.make_dir(self.bare_path)
 
 
 class RemoteFile(Source):

@@ -48,8 +48,9 @@ class WebStore(Store):
     def is_dir(self, path: str) -> bool:
         if self._is_file.get(path):
             return False
-        is_evident = self._has_folder_sign(path) or bool(self.listing(path))
-        return is_evident or self.is_file(f"{path}/saved_model.pbtxt".lstrip("/"))
+        if self._has_likely_sign(path) or self.listing(path):
+            return True
+        return self._holds_any(path, self.folder_signs)
 
     def run(self, path: str, work: Callable[[], Awaitable[Result]]) -> Result:
         result: Result = self.attempt(path, lambda: sync(self._filesystem().loop, work))
@@ -82,7 +83,7 @@ class WebStore(Store):
         return WebFile(self, path)
 
     def _is_plainly_dir(self, path: str) -> bool:
-        return self._has_folder_sign(path)
+        return self._has_likely_sign(path)
 
     def _list(self, path: str) -> Mapping[str, bool]:
         """The links on the folder's page that lead straight into the folder."""
