@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal
 
 from tfless.tensors.pieces import Shape, Spec
 
@@ -36,9 +37,23 @@ _POWER = re.compile(r"beta[12]_power(?:_\d+)?")
 _COUNTERS = ("global_step", "Global_Step", "save_counter")
 
 
-class Roles(NamedTuple):
-    others: dict[str, Role]  # Every tensor that is not a weight.
-    averages: dict[str, str]  # Each moving-average copy's weight.
+@dataclass
+class Roles:
+    """What a file knows of its tensors' purposes, and of which belong together. All names are keys."""
+
+    others: dict[str, Role] = field(default_factory=dict)  # Every tensor that is not a weight.
+    # Each moving average's weight. An "ema" that is not here could not be paired.
+    averages: dict[str, str] = field(default_factory=dict)
+    slots: dict[str, str] = field(default_factory=dict)  # The weight of each slot, where that is known.
+    # Named like a slot or an average, but a weight for want of evidence; with the weight it is named after.
+    lookalikes: dict[str, str] = field(default_factory=dict)
+    # Groups of averages whose weights share a name and a shape, and so were paired by their order.
+    rivals: list[list[str]] = field(default_factory=list)
+    metrics: set[str] = field(default_factory=set)  # Bookkeeping: the counters of metrics.
+    seeds: set[str] = field(default_factory=set)  # Bookkeeping: the state of random number generators.
+    tables: dict[str, str] = field(default_factory=dict)  # Each hash table's values, and its keys.
+    # Weights that are keyed under another object, and the keys that their own paths would give them.
+    expected_keys: dict[str, str] = field(default_factory=dict)
 
     def of(self, name: str) -> Role:
         return self.others.get(name, "weight")

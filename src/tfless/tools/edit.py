@@ -142,7 +142,7 @@ class Edited(View):
 
     @cached_property
     def roles(self) -> Roles:
-        kept, (others, averages) = self.kept, self.source.roles
+        kept, others, averages = self.kept, self.source.roles.others, self.source.roles.averages
         return Roles(
             {kept[key]: role for key, role in others.items() if key in kept},
             {kept[key]: kept[weight] for key, weight in averages.items() if key in kept and weight in kept},

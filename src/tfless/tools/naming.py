@@ -1,47 +1,94 @@
-"""Which tensors an edit keeps, and what it calls them. Each step gives a dict from key to name."""
+"""Which tensors a tool works on, and what it calls them. Each step gives a dict from key to name."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError, did_you_mean
 from tfless.tensors.file import TensorFile
-from tfless.tensors.roles import VARIABLE_SUFFIX
 
 Patterns = str | Iterable[str]
-Renames = Mapping[str, str] | Iterable[tuple[str, str]]
+RenameRule = tuple[str, str] | Callable[[str], str]
+Renames = Mapping[str, str] | Iterable[RenameRule] | Callable[[str], str]
 Naming = Literal["key", "path", "variable"]
+NAMINGS: tuple[Naming, ...] = ("key", "path", "variable")
+
+_UNNAMED = ("", "Variable")
+_PATH_MARK = "@"  # Stands between a repeated variable name and the path that tells it from the others.
 
 
-def readable_names(file: TensorFile, naming: Naming) -> dict[str, str]:
-    """Each key's unique name: the first of variable name, object path and key that no other tensor wants."""
-    if naming not in ("key", "path", "variable"):
+def select(
+    file: TensorFile,
+    names: Naming = "key",
+    include: Patterns = (),
+    exclude: Patterns = (),
+    keys: Iterable[str] | None = None,
+) -> dict[str, str]:
+    """The chosen tensors' keys, in order, and what each is called. It reads no weights.
+
+    `keys` are the tensors to choose from, if not all: those that a damaged file still lists, say.
+    """
+    return filtered(file, readable_names(file, names, keys), include, exclude)
+
+
+def readable_names(file: TensorFile, naming: Naming, keys: Iterable[str] | None = None) -> dict[str, str]:
+    """Each key's unique name. One that lacks a variable name goes by its path, and then by its key."""
+    if naming not in NAMINGS:
         raise InvalidArgumentError(f"names is 'key', 'path' or 'variable', not {naming!r}.")
-    labels = {} if naming == "key" else file.labels()
-    names = {key: key for key in file}
-    for choice in ("path", "variable")[: 1 + (naming == "variable")]:
-        wanted = {
-            key: "/".join(label.path) if choice == "path" else label.variable
-            for key, label in labels.items()
-            if key not in file.index_names
-        }
-        counts, taken = Counter(wanted.values()), {"", "Variable", *names.values()}
-        names |= {key: name for key, name in wanted.items() if counts[name] == 1 and name not in taken}
+    names = {key: key for key in (file if keys is None else keys)}
+    if naming == "key":
+        return names
+    fixed = file.index_names
+    labels = {key: label for key, label in file.labels().items() if key in names and key not in fixed}
+    _adopt(names, {key: "/".join(label.path) for key, label in labels.items()})
+    if naming == "variable":
+        variables = {key: label.variable for key, label in labels.items() if label.variable not in _UNNAMED}
+        _adopt(names, variables)
+        repeated = [key for key, variable in variables.items() if names[key] != variable]
+        _adopt(names, {key: variables[key] + _PATH_MARK + names[key] for key in repeated})
     return names
 
 
-def _compile(patterns: Patterns | None) -> list[re.Pattern[str]]:
+def _adopt(names: dict[str, str], wanted: Mapping[str, str]) -> None:
+    """Give tensors the names that they want, unless another has or wants the same."""
+    counts = Counter(wanted.values())
+    taken = set(names.values())
+    for key, name in wanted.items():
+        if name and counts[name] == 1 and name not in taken:
+            names[key] = name
+
+
+def compile_patterns(patterns: Patterns | None) -> list[re.Pattern[str]]:
+    if patterns is None:
+        return []
+    if isinstance(patterns, str | re.Pattern):
+        patterns = [patterns]
     try:
-        return list(map(re.compile, [patterns] if isinstance(patterns, str | re.Pattern) else patterns or ()))
+        compiled = [re.compile(pattern) for pattern in patterns]
+        for pattern in compiled:
+            pattern.search("")  # One of bytes fails here.
     except TypeError:
         raise InvalidTypeError(f"give a pattern as a str, or a list of them, not {patterns!r}.") from None
     except re.error as error:
         raise InvalidArgumentError(
             f"{error.pattern!r} is not a regular expression ({error}). For any text, write .* rather than *."
         ) from None
+    return compiled
+
+
+def matching(file: TensorFile, names: Mapping[str, str], pattern: re.Pattern[str]) -> list[str]:
+    """The keys whose names match, of which there must be one. A repeated variable name matches alone too."""
+    keys = []
+    for key, name in names.items():
+        is_repeated = _PATH_MARK in name and name != key
+        if pattern.search(name) or (is_repeated and pattern.search(name.partition(_PATH_MARK)[0])):
+            keys.append(key)
+    if not keys:
+        raise _no_match(file, pattern, names.values())
+    return keys
 
 
 def _no_match(file: TensorFile, pattern: re.Pattern[str], names: Iterable[str]) -> InvalidArgumentError:
@@ -50,47 +97,62 @@ def _no_match(file: TensorFile, pattern: re.Pattern[str], names: Iterable[str]) 
 
 
 def filtered(file: TensorFile, names: dict[str, str], include: Patterns, exclude: Patterns) -> dict[str, str]:
-    def matching(patterns: list[re.Pattern[str]]) -> set[str]:
-        found = set()
-        for pattern in patterns:
-            matches = set(filter(pattern.search, names.values()))
-            if not matches:
-                raise _no_match(file, pattern, names.values())
-            found |= matches
-        return found
-
-    wanted = (matching(_compile(include)) or set(names.values())) - matching(_compile(exclude))
-    return {key: name for key, name in names.items() if name in wanted}
+    wanted, unwanted = compile_patterns(include), compile_patterns(exclude)
+    if not wanted and not unwanted:
+        return names
+    chosen = set() if wanted else set(names)
+    for pattern in wanted:
+        chosen.update(matching(file, names, pattern))
+    for pattern in unwanted:
+        chosen.difference_update(matching(file, names, pattern))
+    return {key: name for key, name in names.items() if key in chosen}
 
 
 def lost_by_key(file: TensorFile, kept: Collection[str], include: Patterns, exclude: Patterns) -> list[str]:
-    """The weights that the filters dropped, but would have kept by their object paths."""
-    wanted, unwanted = _compile(include), _compile(exclude)
+    """The weights that the filters dropped only because they are keyed under another object."""
+    wanted, unwanted = compile_patterns(include), compile_patterns(exclude)
+    if not wanted and not unwanted:
+        return []
     lost = []
-    for key, label in file.labels().items() if wanted or unwanted else ():
-        name = "/".join(label.path) + VARIABLE_SUFFIX
-        if key in kept or not key.endswith(VARIABLE_SUFFIX) or key.replace("..", ".") == name:
-            continue
-        is_wanted = not wanted or any(pattern.search(name) for pattern in wanted)
-        if is_wanted and not any(pattern.search(name) for pattern in unwanted):
+    for key, expected in file.roles.expected_keys.items():
+        is_wanted = not wanted or any(pattern.search(expected) for pattern in wanted)
+        if key not in kept and is_wanted and not any(pattern.search(expected) for pattern in unwanted):
             lost.append(key)
-    return [key for key in lost if file.roles.of(key) == "weight"]
+    return lost
 
 
-def renamed(file: TensorFile, names: dict[str, str], rules: Renames) -> dict[str, str]:
-    for rule in rules.items() if isinstance(rules, Mapping) else rules or ():
-        if not (isinstance(rule, tuple | list) and len(rule) == 2):
-            raise InvalidTypeError("give rename as {old: new}, or as a list of (old, new) pairs.")
-        (pattern,), new = _compile([rule[0]]), rule[1]
-        if not any(map(pattern.search, names.values())):
-            raise _no_match(file, pattern, names.values())
-        try:
-            names = {key: pattern.sub(new, name) for key, name in names.items()}
-        except (re.error, IndexError, TypeError) as error:
-            raise InvalidArgumentError(f"{new!r} is not a valid replacement ({error}).") from None
+def renamed(file: TensorFile, names: dict[str, str], rules: Renames | None) -> dict[str, str]:
+    if not rules:
+        return names
+    if callable(rules):
+        rules = [rules]
+    for rule in rules.items() if isinstance(rules, Mapping) else rules:
+        names = _by_function(file, names, rule) if callable(rule) else _by_pattern(file, names, rule)
     owners = {name: name for name in file.index_names}
     for key, name in names.items():
         if owners.setdefault(name, key) != key:
             reason = f"renaming gives both {owners[name]!r} and {key!r} the name {name!r}."
             raise InvalidArgumentError(reason, path=file.path)
     return names
+
+
+def _by_function(file: TensorFile, names: dict[str, str], function: Callable[[str], str]) -> dict[str, str]:
+    new = {key: function(name) for key, name in names.items()}
+    for key, name in new.items():
+        if not isinstance(name, str):
+            reason = f"the rename function gave {name!r}. It must return a name, changed or not."
+            raise InvalidTypeError(reason, path=file.path, tensor=names[key])
+    return new
+
+
+def _by_pattern(file: TensorFile, names: dict[str, str], rule: object) -> dict[str, str]:
+    if not (isinstance(rule, tuple | list) and len(rule) == 2):
+        raise InvalidTypeError("give rename as {old: new}, a list of (old, new) pairs, or a function.")
+    old, new = rule
+    (pattern,) = compile_patterns([old])
+    if not any(map(pattern.search, names.values())):
+        raise _no_match(file, pattern, names.values())
+    try:
+        return {key: pattern.sub(new, name) for key, name in names.items()}
+    except (re.error, IndexError, TypeError) as error:
+        raise InvalidArgumentError(f"{new!r} is not a valid replacement ({error}).") from None
