@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from functools import cached_property
 from typing import Any, get_args
@@ -16,7 +16,7 @@ from tfless.graph.signatures import Signature, read_signature
 from tfless.locate import find_graph
 from tfless.proto.schema import Message, adopt, is_message, parse
 from tfless.storage.location import Location
-from tfless.storage.paths import StorageOptions
+from tfless.storage.paths import PathLike, StorageOptions, as_location
 from tfless.storage.source import BytesSource
 
 # A larger file keeps its large constants on disk until they are asked for.
@@ -35,7 +35,8 @@ class Model:
     """A GraphDef, a MetaGraph, or one tag set of a SavedModel or Hub module.
 
     `producer` is the GraphDef version of the writer; `tensorflow_version` is its release, if recorded.
-    `folder` is a SavedModel's, and `meta_graph` the message underneath.
+    `folder` is a SavedModel's. `meta_graph` is the message underneath, where a large constant may be only a
+    reference to its place on disk; `to_message` gives one without those.
     """
 
     def __init__(self, file: GraphFile, meta_graph: Message, place: Location | None) -> None:
@@ -54,7 +55,43 @@ class Model:
         self._op_defs: dict[str, Message | None] = {}
 
     def __repr__(self) -> str:
-        return f"<Model {self.path!r}: {self.kind}{f', tags {list(self.tags)}' * bool(self.tags)}>"
+        if self.tags:
+            return f"<Model {self.path!r}: {self.kind}, tags {list(self.tags)}>"
+        return f"<Model {self.path!r}: {self.kind}>"
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        overwrite: bool = False,
+        text: bool | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        """Write the model, with every tag set of its file. Large constants stream from where they are.
+
+        A SavedModel becomes a folder with its variables and assets, unless `path` ends in .pb or .pbtxt:
+        that gets the graph's file alone. The form is text if `text`, or by default if the name says so.
+        """
+        from tfless.graph.saving import save_graph
+
+        target = as_location(path, storage_options)
+        save_graph(self.file, self.folder, target, overwrite=overwrite, text=text)
+
+    def edited(self, edit: Callable[[Message], object]) -> Model:
+        """A new Model. `edit` is given a copy of `meta_graph`, to change in place."""
+        index = next(at for at, meta in enumerate(self.file.meta_graphs) if meta is self.meta_graph)
+        file = self.file.copy()
+        edit(file.meta_graphs[index])
+        return Model(file, file.meta_graphs[index], self.place)
+
+    def to_message(self) -> Message:
+        """A copy of the file's GraphDef, MetaGraphDef or SavedModel, with every constant in it."""
+        from tfless.proto.writing import MessageWriter
+
+        data = bytearray()
+        for chunk in MessageWriter(self.file.message, self.file.outline).chunks():
+            data += chunk
+        return parse("graph", self.file.kind, memoryview(data))
 
     @cached_property
     def kind(self) -> str:
@@ -79,12 +116,11 @@ class Model:
     @cached_property
     def nodes(self) -> list[Node]:
         """The top-level nodes and then those of each function, in the file's order."""
-        return [
-            Node(self, proto, name)
-            for function, protos in bodies(self.meta_graph.graph_def)
-            for name in [function.signature.name if function else None]
-            for proto in protos
-        ]
+        nodes = []
+        for function, protos in bodies(self.meta_graph.graph_def):
+            name = function.signature.name if function else None
+            nodes += [Node(self, proto, name) for proto in protos]
+        return nodes
 
     @cached_property
     def functions(self) -> Mapping[str, Message]:
@@ -116,8 +152,10 @@ class Model:
 
     def deprecation_advice(self, op: str) -> str:
         """What TensorFlow says to use instead of `op`, if the writer or a release recorded that."""
-        definitions = (self.writer_ops.get(op), self.op_def(op))
-        return next(filter(None, (op_def.deprecation.explanation for op_def in definitions if op_def)), "")
+        for op_def in (self.writer_ops.get(op), self.op_def(op)):
+            if op_def is not None and op_def.deprecation.explanation:
+                return str(op_def.deprecation.explanation)
+        return ""
 
     def parse(self, name: str, data: bytes) -> Message:
         """Decode an item of one of the graph's collections."""

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tfless.errors import Error, NotFoundError
+from tfless.formats.graphdef.file import GraphFile
+from tfless.graph.references import function_attrs
+from tfless.graph.values import format_value
 from tfless.ops import AttrValue, attr_to_python
 from tfless.proto.schema import Message
 
-if TYPE_CHECKING:
-    from tfless.graph.model import Model
+
+class Owner(Protocol):
+    """What a node needs of its Model."""
+
+    file: GraphFile
+    path: str | None
+
+    @property
+    def functions(self) -> Mapping[str, Message]: ...
+
+    def op_def(self, op: str) -> Message | None: ...
 
 
 class NameNotFoundError(NotFoundError, KeyError):
@@ -26,7 +38,7 @@ class Node:
 
     __slots__ = ("function", "model", "proto")
 
-    def __init__(self, model: Model, proto: Message, function: str | None) -> None:
+    def __init__(self, model: Owner, proto: Message, function: str | None) -> None:
         self.model = model
         self.proto = proto
         self.function = function
@@ -53,7 +65,9 @@ class Node:
         return Attrs(self)
 
     def __repr__(self) -> str:
-        return f"<Node {self.name!r}: {self.op}{f' in {self.function!r}' * bool(self.function)}>"
+        if self.function:
+            return f"<Node {self.name!r}: {self.op} in {self.function!r}>"
+        return f"<Node {self.name!r}: {self.op}>"
 
 
 class Attrs(Mapping[str, Any]):
@@ -86,8 +100,6 @@ class Attrs(Mapping[str, Any]):
         return len(self.stored)
 
     def __repr__(self) -> str:
-        from tfless.graph.calls import format_value
-
         return "{" + ", ".join(f"{name!r}: {format_value(self.stored[name])}" for name in self) + "}"
 
     def _whole(self, value: Message) -> Message:
@@ -105,7 +117,9 @@ class Attrs(Mapping[str, Any]):
 def attr_values(node: Message, op_def: Message | None) -> dict[str, Message]:
     """A NodeDef's AttrValues and its op's defaults. As in TensorFlow, an empty value takes the default."""
     values = dict(node.attr)
-    for attr in op_def.attr if op_def else ():
+    if op_def is None:
+        return values
+    for attr in op_def.attr:
         if attr.HasField("default_value"):
             given = values.get(attr.name)
             if given is None or given.WhichOneof("value") is None:
@@ -114,9 +128,10 @@ def attr_values(node: Message, op_def: Message | None) -> dict[str, Message]:
 
 
 def _tensors(value: Message) -> Iterator[Message]:
-    if value.HasField("tensor"):
-        yield value.tensor
-    yield from value.list.tensor
-    for function in [value.func] if value.HasField("func") else value.list.func:
-        for inner in function.attr.values():
-            yield from _tensors(inner)
+    values = [value]
+    for function in function_attrs({"": value}):
+        values += function.attr.values()
+    for each in values:
+        if each.HasField("tensor"):
+            yield each.tensor
+        yield from each.list.tensor

@@ -8,10 +8,10 @@ from typing import Any
 
 from tfless import ops
 from tfless.formats.graphdef.file import bodies
-from tfless.graph.calls import plain_value, shape_list
 from tfless.graph.model import Model, load
 from tfless.graph.ports import type_name
 from tfless.graph.signatures import TensorSpec, saved_functions
+from tfless.graph.values import plain_value, shape_list
 
 # What an op can do outside the graph, by its name without an "Experimental" prefix or a version suffix.
 _EFFECTS = {

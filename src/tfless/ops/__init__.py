@@ -6,6 +6,7 @@ from tfless.ops.call import BoundCall
 from tfless.ops.constraints import AttrProblem, check_attr
 from tfless.ops.convert import AttrType, convert_attr
 from tfless.ops.describe import Change, history
+from tfless.ops.graph import Graph
 from tfless.ops.messages import AttrValue, NodeDef, OpDef, OpList, TensorProto
 from tfless.ops.operands import TensorRef
 from tfless.ops.registries import Registry, registry, release_ranges, releases, releases_with
@@ -20,6 +21,7 @@ __all__ = [
     "BoundCall",
     "Change",
     "Function",
+    "Graph",
     "NodeDef",
     "OpDef",
     "OpList",

@@ -26,7 +26,7 @@ _is_node_name = re.compile(r"[A-Za-z0-9.][\w.\-/>]*", re.ASCII).fullmatch
 class BoundCall:
     """A call whose arguments fit its op.
 
-    `name` is the node's, and `input_dtypes` has the dtype of each input tensor, lists flattened.
+    `name` is the node's. `input_tensors` has each input, lists flattened, and `input_dtypes` their dtypes.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class BoundCall:
         self.name = layout.name if name is None else self._checked_name(name)
         self.input_dtypes = input_dtypes
         self._layout = layout
-        self._tensors = tensors
+        self.input_tensors = tensors
         self._spans = spans  # for each input's parameter number, where in `tensors` it is
         self._encoded_attrs = encoded_attrs  # a NodeDef with nothing else
         self._untyped_attrs = untyped_attrs  # those of type "any", which an AttrValue may not hold
@@ -53,7 +53,7 @@ class BoundCall:
         """Each input by name: an array or a TensorRef, or a list of them. Arrays are not copied."""
         found = {}
         for each in self._layout.inputs:
-            tensors = [self._tensors[at] for at in self._spans[each.param]]
+            tensors = [self.input_tensors[at] for at in self._spans[each.param]]
             found[each.name] = tensors if each.is_list else tensors[0]
         return found
 
@@ -80,15 +80,21 @@ class BoundCall:
                         f"{self.op}: {length:,} outputs are past the limit of {MAX_OUTPUT_LENGTH:,}"
                     )
                 numbers = [arg.type or self._stored[arg.type_attr].type] * length
-            found += [dtype_from_enum(number + dtypes.REF_OFFSET * arg.is_ref) for number in numbers]
+            offset = dtypes.REF_OFFSET if arg.is_ref else 0
+            found += [dtype_from_enum(number + offset) for number in numbers]
         return found
 
     @property
     def outputs(self) -> list[TensorRef]:
         """References to the outputs of the node called `name`, to pass to other calls."""
-        return [
-            TensorRef(f"{self.name}:{n}" if n else self.name, d) for n, d in enumerate(self.output_dtypes)
-        ]
+        return self.outputs_of(self.name)
+
+    def outputs_of(self, node: str) -> list[TensorRef]:
+        """The same, for a node of another name."""
+        references = []
+        for index, dtype in enumerate(self.output_dtypes):
+            references.append(TensorRef(f"{node}:{index}" if index else node, dtype))
+        return references
 
     def to_node_def(
         self,
@@ -104,6 +110,11 @@ class BoundCall:
         """
         name = self.name if name is None else self._checked_name(name)
         names = self._input_names(name) if inputs is None else self._checked_inputs(inputs)
+        if any(source.removeprefix("^").partition(":")[0] == name for source in names):
+            raise InvalidArgumentError(
+                f"{self.op}: the node {name!r} would be its own input. Give each call a `name`, or build "
+                "with ops.Graph, which does."
+            )
         if device is not None and not _is_text(device):
             raise InvalidTypeError(
                 f"{self.op}: device must be a string such as '/device:CPU:0', not {device!r}"
@@ -118,7 +129,7 @@ class BoundCall:
         """A Const node for each input that is an array, and then the call's own node."""
         node = self.to_node_def(name, device=device)
         constants = []
-        for source, tensor, dtype in zip(node.input, self._tensors, self.input_dtypes, strict=True):
+        for source, tensor, dtype in zip(node.input, self.input_tensors, self.input_dtypes, strict=True):
             if type(tensor) is not TensorRef:
                 constants.append(NodeDef(name=source, op="Const", device=device))
                 constants[-1].attr["dtype"].type = dtype.enum
@@ -134,13 +145,13 @@ class BoundCall:
         for each in self._layout.inputs:
             span = self._spans[each.param]
             for at in span:
-                tensor = self._tensors[at]
+                tensor = self.input_tensors[at]
                 if type(tensor) is TensorRef:
                     names.append(tensor.name)
+                elif each.is_list:
+                    names.append(f"{node}/{each.name}_{at - span.start}")
                 else:
-                    names.append(
-                        f"{node}/{each.name}_{at - span.start}" if each.is_list else f"{node}/{each.name}"
-                    )
+                    names.append(f"{node}/{each.name}")
         return names
 
     def _checked_name(self, name: str) -> str:
@@ -158,7 +169,7 @@ class BoundCall:
         inputs = [each.name if type(each) is TensorRef else each for each in given] if is_list else []
         if not is_list or not all(map(_is_text, inputs)):
             raise InvalidTypeError(f"{self.op}: inputs must be a list of names or TensorRefs")
-        count = len(self._tensors)
+        count = len(self.input_tensors)
         if len(inputs) < count or any(
             name.startswith("^") != (at >= count) for at, name in enumerate(inputs)
         ):

@@ -35,16 +35,24 @@ _MEMO_TOKEN_BYTES, _MEMO_ENTRIES = 64, 4096
 
 
 def parse_text(
-    schema: str, name: str, data: bytes, path: str | None = None, *, strict: bool = False
+    schema: str,
+    name: str,
+    data: bytes,
+    path: str | None = None,
+    *,
+    strict: bool = False,
+    skipped: set[str] | None = None,
 ) -> Message:
     """Decode a text message; errors give the line.
 
-    A field that the schema lacks is skipped, and of two values for one field the last counts. `strict`
-    refuses both, and stray or missing commas, which suits text that a person typed.
+    A field that the schema lacks is left out and its name added to `skipped`, and of two values for one field
+    the last counts. `strict` refuses both, and stray or missing commas, which suits text that a person typed.
     """
     require_text_size(len(data), path)
     try:
-        return parse(schema, name, memoryview(_to_wire(data, message_class(schema, name).DESCRIPTOR, strict)))
+        descriptor = message_class(schema, name).DESCRIPTOR
+        wire = _to_wire(data, descriptor, strict, set() if skipped is None else skipped)
+        return parse(schema, name, memoryview(wire))
     except Error as error:
         raise error.about(path=path) from None
 
@@ -77,7 +85,7 @@ class _Field(NamedTuple):
     memo: dict[bytes, bytes]  # Short tokens, encoded with the tag. Most of a graph is a few of them.
 
 
-def _to_wire(data: bytes, message: Any, strict: bool) -> bytearray:
+def _to_wire(data: bytes, message: Any, strict: bool, skipped: set[str]) -> bytearray:
     fields, wire = _fields(message), bytearray()
     given: set[tuple[int, bytes]] = set()  # With `strict`, the depth and tag of each single field so far.
     closer = listed = None  # What ends the innermost bracket; the name of the list that it is, if it is one.
@@ -102,6 +110,12 @@ def _to_wire(data: bytes, message: Any, strict: bool) -> bytearray:
                 raise ValueError
             name = name or listed
             field = fields.get(name)
+            if field is None and b"type_url" in fields and bracket in (b"{", b"<"):
+                field = _expanded_any(message, name, wire)
+            if field is None and message is not None:
+                skipped.add(name.decode())
+            elif field is not None and not field.encode and field.message is None:
+                skipped.add(name.decode())  # An Any of a type that we lack.
             if strict and not (field and field.is_repeated):
                 if field is None or bracket == b"[" or (len(stack), field.tag) in given:
                     raise ValueError
@@ -119,8 +133,6 @@ def _to_wire(data: bytes, message: Any, strict: bool) -> bytearray:
                 stack.append((message, fields, wire, closer, listed, None))
                 closer, listed = b"]", name
             else:
-                if field is None and b"type_url" in fields:
-                    field = _expanded_any(message, name, wire)
                 stack.append((message, fields, wire, closer, listed, field and field.tag))
                 message = field and field.message
                 fields, wire, closer, listed = _fields(message), bytearray(), _CLOSER[bracket], None

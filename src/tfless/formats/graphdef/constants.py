@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, InvalidArgumentError, MissingFileError, ResourceExhaustedError
 from tfless.formats.graphdef.file import VARIABLE_OPS, GraphFile, bodies, read_in_parts
+from tfless.formats.graphdef.outline import Outline
 from tfless.proto.schema import Message, parse
 from tfless.proto.tensor import MAX_EXPANSION_BYTES, VALUE_FIELDS, dtype_and_shape, stored_values, to_array
 from tfless.proto.wire import BYTES, Field, Scanner
@@ -48,7 +49,7 @@ class Constants(StoredFile):
             reason = "two constants have this name" if name in self._stored else "the constant has no value"
             raise DataLossError(f"{reason}, so the graph is damaged.", path=self.path, tensor=name)
         tensor = value.tensor
-        in_place = file.outline.stored(tensor) if file.outline else None
+        in_place = file.outline.stored(tensor) if isinstance(file.outline, Outline) else None
         stored = in_place or BytesSource(tensor.SerializeToString(), self.path)
         try:
             self._stored[name] = make_spec(*dtype_and_shape(tensor), stored.size), stored

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tfless.errors import DataLossError, Error, TruncatedError
 from tfless.formats.foreign import identify
 from tfless.formats.graphdef.outline import Outline
 from tfless.formats.graphdef.sniff import HEAD_BYTES, Kind, sniff, text_damage
+from tfless.proto.deferred import DeferredTensors
 from tfless.proto.schema import Message, message_class, parse
 from tfless.proto.text import MAX_NESTING, parse_text, require_text_size
 from tfless.proto.wire import Scanner
@@ -21,11 +22,19 @@ VARIABLE_OPS = frozenset(
 
 
 class GraphFile(NamedTuple):
-    """Whatever the kind, `meta_graphs` has at least one MetaGraphDef; a bare GraphDef is put in one."""
+    """A file's message. `meta_graphs` has at least one MetaGraphDef; a bare GraphDef is put in one."""
 
     kind: Kind
+    message: Message
     meta_graphs: Sequence[Message]
-    outline: Outline | None = None
+    outline: DeferredTensors | None = None  # Where the large tensors are, if not in the message.
+    skipped_fields: Collection[str] = ()  # Names in a text file that the schemas lack.
+
+    def copy(self) -> GraphFile:
+        """One whose messages can be edited without changing these."""
+        message = type(self.message)()
+        message.CopyFrom(self.message)
+        return from_message(self.kind, message, self.outline)._replace(skipped_fields=self.skipped_fields)
 
     def main_graph(self) -> Message:
         """The MetaGraph meant for inference: tagged `serve`, else untagged as in a Hub module, else any."""
@@ -58,7 +67,7 @@ def _read(source: Source, in_place: bool, in_parts: bool) -> Iterator[GraphFile]
                 "bytes are damaged."
             )
         if form.is_text:
-            yield from_message(form.kind, _parse_text(source, form.kind))
+            yield _parse_text(source, form.kind)
             return
         outline = Outline(source) if in_place else None
         for message in _parse_binary(source, form.kind, outline, in_parts and form.kind == "GraphDef"):
@@ -72,13 +81,13 @@ def _read(source: Source, in_place: bool, in_parts: bool) -> Iterator[GraphFile]
         raise error.about(path=source.name) from None
 
 
-def from_message(kind: Kind, message: Message, outline: Outline | None = None) -> GraphFile:
+def from_message(kind: Kind, message: Message, outline: DeferredTensors | None = None) -> GraphFile:
     if kind == "GraphDef":
-        return GraphFile(kind, [_BareGraph(message)], outline)
+        return GraphFile(kind, message, [_BareGraph(message)], outline)
     metas = list(message.meta_graphs) if kind == "SavedModel" else [message]
     if not metas or not all(meta.HasField("graph_def") for meta in metas):
         raise TruncatedError(f"the {kind} has no graph, so the file is probably truncated; fetch it again.")
-    return GraphFile(kind, metas, outline)
+    return GraphFile(kind, message, metas, outline)
 
 
 def bodies(graph: Message) -> Iterator[tuple[Message | None, Sequence[Message]]]:
@@ -99,12 +108,13 @@ class _BareGraph:
         return getattr(self._empty, name)
 
 
-def _parse_text(source: Source, kind: Kind) -> Message:
+def _parse_text(source: Source, kind: Kind) -> GraphFile:
     require_text_size(source.size)
-    message = parse_text("graph", kind, source.read(0, source.size))
+    skipped: set[str] = set()
+    message = parse_text("graph", kind, source.read(0, source.size), skipped=skipped)
     if kind == "GraphDef" and message.node and not any(node.op for node in message.node):
         raise DataLossError("no node has an op, so this text is not a TensorFlow graph.")
-    return message
+    return from_message(kind, message)._replace(skipped_fields=skipped)
 
 
 def _parse_binary(source: Source, kind: Kind, outline: Outline | None, in_parts: bool) -> Iterator[Message]:
@@ -112,7 +122,7 @@ def _parse_binary(source: Source, kind: Kind, outline: Outline | None, in_parts:
         if outline is None:
             yield parse("graph", kind, source.read(0, source.size))
             return
-        parts = outline.read(message_class("graph", kind).DESCRIPTOR)
+        parts = outline.parts(message_class("graph", kind).DESCRIPTOR)
         for data in parts if in_parts else [b"".join(parts)]:
             yield parse("graph", kind, memoryview(data))
     except TruncatedError:

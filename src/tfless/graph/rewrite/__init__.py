@@ -1,0 +1,1 @@
+"""Rewrites: a Model in, another Model out."""
