@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from tfless.tensors.pieces import Shape, Spec
 
@@ -46,7 +46,7 @@ class Roles:
     averages: dict[str, str] = field(default_factory=dict)
     slots: dict[str, str] = field(default_factory=dict)  # The weight of each slot, where that is known.
     # Named like a slot or an average, but a weight for want of evidence; with the weight it is named after.
-    lookalikes: dict[str, str] = field(default_factory=dict)
+    lookalikes: dict[str, str | None] = field(default_factory=dict)
     # Groups of averages whose weights share a name and a shape, and so were paired by their order.
     rivals: list[list[str]] = field(default_factory=list)
     metrics: set[str] = field(default_factory=set)  # Bookkeeping: the counters of metrics.
@@ -57,6 +57,64 @@ class Roles:
 
     def of(self, name: str) -> Role:
         return self.others.get(name, "weight")
+
+    def forget(self, name: str) -> None:
+        """Make it a weight again."""
+        for known in (self.others, self.averages, self.slots, self.lookalikes):
+            known.pop(name, None)
+
+    def add_slot(self, name: str, weight: str | None) -> None:
+        self.forget(name)
+        self.others[name] = "optimizer"
+        if weight is not None:
+            self.slots[name] = weight
+
+    def add_average(self, name: str, weight: str | None) -> None:
+        self.forget(name)
+        self.others[name] = "ema"
+        if weight is not None:
+            self.averages[name] = weight
+
+    def add_metric(self, name: str) -> None:
+        self.others[name] = "bookkeeping"
+        self.metrics.add(name)
+
+    def add_seed(self, name: str) -> None:
+        self.others[name] = "bookkeeping"
+        self.seeds.add(name)
+
+    def renamed(self, names: Mapping[str, str]) -> Roles:
+        """The same for the tensors in `names`, under their new names."""
+
+        def keys(known: Mapping[str, Any]) -> dict[str, Any]:
+            return {names[key]: value for key, value in known.items() if key in names}
+
+        def pairs(known: Mapping[str, str]) -> dict[str, str]:
+            return {name: names[other] for name, other in keys(known).items() if other in names}
+
+        return Roles(
+            others=keys(self.others),
+            averages=pairs(self.averages),
+            slots=pairs(self.slots),
+            lookalikes={name: names.get(weight) for name, weight in keys(self.lookalikes).items()},
+            rivals=[[names[key] for key in group if key in names] for group in self.rivals],
+            metrics={names[key] for key in self.metrics if key in names},
+            seeds={names[key] for key in self.seeds if key in names},
+            tables=pairs(self.tables),
+            expected_keys={key: it for key, it in self.expected_keys.items() if names.get(key) == key},
+        )
+
+    def update(self, other: Roles) -> None:
+        """Add what is known of other tensors."""
+        self.others |= other.others
+        self.averages |= other.averages
+        self.slots |= other.slots
+        self.lookalikes |= other.lookalikes
+        self.rivals += other.rivals
+        self.metrics |= other.metrics
+        self.seeds |= other.seeds
+        self.tables |= other.tables
+        self.expected_keys |= other.expected_keys
 
 
 def roles_from_names(specs: Mapping[str, Spec]) -> Roles:

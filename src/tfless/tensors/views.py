@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,15 @@ from tfless import dtypes
 from tfless.errors import Error, InvalidTypeError
 from tfless.proto.variant import Variant
 from tfless.tensors.checksums import PendingChecks
+from tfless.tensors.derived import Derived, DerivedFile, borrowed
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.frameworks import from_framework
 from tfless.tensors.lazy import LazyTensor
 from tfless.tensors.pieces import Array, Region, Shape, Spec, make_spec
 from tfless.tensors.regions import take
+from tfless.tensors.roles import Roles
+
+Classify = Callable[[Mapping[str, Spec]], Roles]
 
 
 class Borrowed(NamedTuple):
@@ -79,8 +84,9 @@ class ArrayFile(TensorFile):
 
     format = "mapping"
 
-    def __init__(self, tensors: Mapping[str, Any]) -> None:
+    def __init__(self, tensors: Mapping[str, Any], classify: Classify | None = None) -> None:
         super().__init__("")
+        self._classify = classify
         self._arrays: dict[str, Array] = {}
         self._specs: dict[str, Spec] = {}
         known: dict[tuple[np.dtype[Any], Shape], Spec] = {}
@@ -95,6 +101,10 @@ class ArrayFile(TensorFile):
                     known[value.dtype, value.shape] = spec
             self._arrays[name] = value
             self._specs[name] = spec
+
+    @cached_property
+    def roles(self) -> Roles:
+        return self._classify(self._specs) if self._classify else super().roles
 
     def _names(self) -> Iterable[str]:
         return self._specs
@@ -111,8 +121,23 @@ class ArrayFile(TensorFile):
         return [view.astype(view.dtype.newbyteorder("="), order="C") for view in views] if threaded else views
 
 
-def as_tensor_file(tensors: Mapping[str, Any]) -> TensorFile:
-    """Any mapping of names to arrays. Lazy tensors in it stay lazy and keep their stored dtype."""
+class _Dict(DerivedFile):
+    """A user's dict that has lazy tensors in it."""
+
+    def __init__(self, tensors: Mapping[str, Derived], classify: Classify | None) -> None:
+        super().__init__("", tensors)
+        self._classify = classify
+
+    @cached_property
+    def roles(self) -> Roles:
+        return self._classify(self.specs()) if self._classify else Roles()
+
+
+def as_tensor_file(tensors: Mapping[str, Any], classify: Classify | None = None) -> TensorFile:
+    """Any mapping of names to arrays. Lazy tensors in it stay lazy and keep their stored dtype.
+
+    `classify` tells the roles from the names.
+    """
     if isinstance(tensors, TensorFile):
         return tensors
     if not isinstance(tensors, Mapping):
@@ -123,10 +148,10 @@ def as_tensor_file(tensors: Mapping[str, Any]) -> TensorFile:
         if not issubclass(kind, str):
             raise InvalidTypeError(f"a tensor's name is a str, not {kind.__name__}.")
     if LazyTensor not in set(map(type, tensors.values())):
-        return ArrayFile(tensors)
+        return ArrayFile(tensors, classify)
     arrays = ArrayFile({name: value for name, value in tensors.items() if type(value) is not LazyTensor})
     lazy = {name: arrays.lazy(name) if name in arrays else value for name, value in tensors.items()}
-    return View("", {name: Borrowed(at.file, at.name, at.file.spec(at.name)) for name, at in lazy.items()})
+    return _Dict({name: borrowed(tensor.file, tensor.name) for name, tensor in lazy.items()}, classify)
 
 
 def as_tensor(value: Any) -> tuple[Array, Spec]:
@@ -135,7 +160,7 @@ def as_tensor(value: Any) -> tuple[Array, Spec]:
         array = np.asarray(from_framework(value))
     except (ValueError, TypeError) as error:
         raise InvalidTypeError(f"the value is not an array: {error}") from error
-    if np.ma.is_masked(value) if hasattr(value, "mask") else False:
+    if hasattr(value, "mask") and np.ma.is_masked(value):
         raise InvalidTypeError("a masked array would lose its mask. Use `.filled(...)` first.")
     dtype = dtypes.from_numpy(array.dtype)
     if dtype.is_quantized:
