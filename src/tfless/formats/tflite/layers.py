@@ -1,0 +1,146 @@
+"""A model's ops as layers, with their settings under Keras's names. Weights keep Lite's own axes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from tfless.formats.tflite import schema
+from tfless.formats.tflite.contents import Contents
+from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged
+from tfless.formats.tflite.operators import OMITTED, Op, Operators, Use, is_unpacking
+from tfless.formats.tflite.roles import weight_name
+from tfless.tensors.layers import Layer
+from tfless.tensors.pieces import MAX_RANK, Shape
+from tfless.tensors.roles import Roles
+
+# Ops after which the elements are in the same order.
+_ORDER_KEEPING = frozenset(
+    ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "CAST", "RELU", "RELU6", "LEAKY_RELU")
+) | {"TANH", "LOGISTIC", "ELU", "GELU", "HARD_SWISH"}
+_KERNEL_RANKS = {
+    "FULLY_CONNECTED": 2,
+    "CONV_2D": 4,
+    "DEPTHWISE_CONV_2D": 4,
+    "TRANSPOSE_CONV": 4,
+    "CONV_3D": 5,
+    "CONV_3D_TRANSPOSE": 5,
+}
+
+
+def read_layers(reader: Flatbuffer, contents: Contents, operators: Operators, roles: Roles) -> list[Layer]:
+    layers: list[Layer] = []
+    for number in range(len(contents.subgraphs)):
+        layers += _Subgraph(reader, contents, operators, number).layers(roles)
+    return layers
+
+
+class _Subgraph:
+    def __init__(self, reader: Flatbuffer, contents: Contents, operators: Operators, number: int) -> None:
+        self._reader = reader
+        self._prefix = f"subgraph_{number}/" if number else ""
+        self._ops = operators.by_subgraph[number]
+        self._keys = operators.keys[number]
+        tensors = reader.tables_at(schema.Tensor, contents.tensors[number])
+        self._shapes: dict[int, Shape] = {OMITTED: ()}
+        for index, tensor in enumerate(tensors):
+            self._shapes[index] = reader.numbers("i", tensor.shape)[: MAX_RANK + 1]
+        self._unflattened: dict[int, Shape] = {}  # The shape that a tensor had before it was only reshaped.
+
+    def layers(self, roles: Roles) -> Iterator[Layer]:
+        counts: Counter[str] = Counter()
+        for op in self._ops:
+            if is_unpacking(op, self._keys):
+                continue
+            if op.code.name in _ORDER_KEEPING and op.inputs and op.outputs:
+                self._unflattened[op.outputs[0]] = self._first_shape(op.inputs[0])
+            weights = {}
+            for position, number in enumerate(op.inputs):
+                if number in self._keys and roles.of(self._keys[number]) == "weight":
+                    weights[weight_name(Use(op, position))] = self._keys[number]
+            config = self._config(op, weights)
+            stem = "custom" if op.code.is_custom else op.code.name.lower()
+            name = f"{stem}_{counts[stem]}" if counts[stem] else stem
+            counts[stem] += 1
+            yield Layer(self._prefix + name, op.code.name, config, weights)
+
+    def _first_shape(self, number: int) -> Shape:
+        return self._unflattened.get(number, self._shapes[number])
+
+    def _config(self, op: Op, weights: dict[str, str]) -> dict[str, Any]:
+        """Also renames a weight that is not what its usual name would promise."""
+        kind = op.code.name
+        variables = [number for number in op.inputs if number != OMITTED and number not in self._keys]
+        if kind in ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE"):  # The first input is the shape of the output.
+            variables = list(op.inputs[2:3])
+        config: dict[str, Any] = {"input_shape": self._shapes[variables[0]]} if variables else {}
+        if "embeddings" in weights:
+            position = 0 if kind == "GATHER" else 1
+            table = self._shapes[op.inputs[position]]
+            is_by_row = kind != "GATHER" or not any(self._reader.table(schema.GatherOptions, op.options))
+            if len(table) == 2 and is_by_row:
+                return config | {"input_dim": table[0], "output_dim": table[1]}
+            weights[f"input_{position}"] = weights.pop("embeddings")
+        if kind not in _KERNEL_RANKS or "kernel" not in weights or not variables:
+            return config
+        kernel = self._shapes[op.inputs[1]]
+        if len(kernel) != _KERNEL_RANKS[kind]:
+            raise damaged(f"a {kind} op has a kernel of shape {list(kernel)}")
+        config["use_bias"] = "bias" in weights
+        if kind != "FULLY_CONNECTED":
+            return config | self._convolution(op, kernel, config["input_shape"])
+        options = self._reader.table(schema.FullyConnectedOptions, op.options)
+        if options.weights_format:
+            weights["shuffled_kernel"] = weights.pop("kernel")
+        features = self._first_shape(variables[0])[1:]
+        if len(features) > 1 and features[-1] != kernel[1] and math.prod(features) == kernel[1]:
+            config["flattened_from"] = features
+        return config | {"units": kernel[0], "activation": _activation(options.fused_activation_function)}
+
+    def _convolution(self, op: Op, kernel: Shape, input_shape: Shape) -> dict[str, Any]:
+        kind = op.code.name
+        channels = input_shape[-1] if input_shape else 0
+        options: Any
+        config: dict[str, Any]
+        if len(kernel) == 5:
+            options = self._reader.table(schema.Conv3DOptions, op.options)
+            config = {
+                "filters": kernel[4] if kind == "CONV_3D" else kernel[3],
+                "kernel_size": kernel[:3],
+                "strides": (options.stride_d, options.stride_h, options.stride_w),
+                "dilation_rate": (
+                    options.dilation_d_factor,
+                    options.dilation_h_factor,
+                    options.dilation_w_factor,
+                ),
+            }
+        else:
+            if kind == "TRANSPOSE_CONV":
+                options = self._reader.table(schema.TransposeConvOptions, op.options)
+                config = {"filters": kernel[0], "dilation_rate": (1, 1)}
+            elif kind == "CONV_2D":
+                options = self._reader.table(schema.Conv2DOptions, op.options)
+                config = {"filters": kernel[0], **_ratio("groups", channels, kernel[3])}
+            else:
+                options = self._reader.table(schema.DepthwiseConv2DOptions, op.options)
+                config = {**_ratio("depth_multiplier", kernel[3], channels)}
+            if kind != "TRANSPOSE_CONV":
+                config["dilation_rate"] = (options.dilation_h_factor, options.dilation_w_factor)
+            config["kernel_size"] = kernel[1:3]
+            config["strides"] = (options.stride_h, options.stride_w)
+        config["padding"] = schema.PADDINGS.get(options.padding, "unknown")
+        config["activation"] = _activation(options.fused_activation_function)
+        return config
+
+
+def _ratio(name: str, whole: int, part: int) -> dict[str, int]:
+    """A setting that follows from two channel counts; none if the file does not state them both."""
+    if whole <= 0 or part <= 0 or whole % part:
+        return {}
+    return {name: whole // part}
+
+
+def _activation(code: int) -> str:
+    return schema.ACTIVATIONS.get(code, "unknown")

@@ -1,0 +1,68 @@
+"""A model's ops, and what they tell of the constants that they use."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tfless.formats.tflite import schema
+from tfless.formats.tflite.contents import Contents, OpCode
+from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged
+from tfless.storage.source import Source
+
+OMITTED = -1  # In place of an optional input.
+# These only undo how a constant is stored, so whatever uses their result uses the constant.
+_UNPACKING = ("DEQUANTIZE", "DENSIFY")
+
+
+class Op(NamedTuple):
+    code: OpCode
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: int  # The position of its options' table.
+
+
+class Use(NamedTuple):
+    op: Op
+    position: int  # Among the op's inputs.
+
+
+class Operators:
+    def __init__(self, source: Source, contents: Contents) -> None:
+        reader = Flatbuffer(source)
+        self.by_subgraph = [_ops(reader, contents, number) for number in range(len(contents.subgraphs))]
+        # For each subgraph, the key of the constant that a tensor is, or is unpacked from.
+        self.keys: list[dict[int, str]] = [{} for _ in contents.subgraphs]
+        for key, constant in contents.constants.items():
+            self.keys[constant.subgraph][constant.number] = key
+        self.dequantized: set[str] = set()
+        self.uses: dict[str, list[Use]] = defaultdict(list)
+        for ops, keys in zip(self.by_subgraph, self.keys, strict=True):
+            for op in ops:
+                if is_unpacking(op, keys):
+                    keys.setdefault(op.outputs[0], keys[op.inputs[0]])
+                    if op.code.name == "DEQUANTIZE":
+                        self.dequantized.add(keys[op.inputs[0]])
+                    continue
+                for position, number in enumerate(op.inputs):
+                    if number in keys:
+                        self.uses[keys[number]].append(Use(op, position))
+
+
+def is_unpacking(op: Op, keys: Mapping[int, str]) -> bool:
+    return op.code.name in _UNPACKING and len(op.inputs) == len(op.outputs) == 1 and op.inputs[0] in keys
+
+
+def _ops(reader: Flatbuffer, contents: Contents, subgraph: int) -> list[Op]:
+    count = len(contents.tensors[subgraph])
+    ops = []
+    for operator in reader.tables(schema.Operator, contents.subgraphs[subgraph].operators):
+        if operator.opcode_index >= len(contents.op_codes):
+            raise damaged(f"op {len(ops):,} of subgraph {subgraph} is of a kind that the model does not list")
+        inputs, outputs = reader.numbers("i", operator.inputs), reader.numbers("i", operator.outputs)
+        for number in inputs + outputs:
+            if not OMITTED <= number < count:
+                raise damaged(f"op {len(ops):,} of subgraph {subgraph} uses a tensor that does not exist")
+        ops.append(Op(contents.op_codes[operator.opcode_index], inputs, outputs, operator.builtin_options))
+    return ops
