@@ -75,7 +75,7 @@ class EmptyFolderError(MissingFileError, ValueError):
 
 
 class DataLossError(OpError):
-    """A file is damaged, or is not what it should be.
+    """A file is damaged, or is not a model at all.
 
     Not a ValueError: scripts catch that to mean "no checkpoint yet" and start training from scratch.
     """
@@ -109,6 +109,10 @@ class InvalidIndexError(OpError, IndexError):
 
 class UnimplementedError(OpError, NotImplementedError):
     """A file is valid but uses something that tfless does not support."""
+
+
+class ForeignFolderError(EmptyFolderError, UnimplementedError):
+    """A folder holds only a model of a kind that tfless does not read."""
 
 
 class ResourceExhaustedError(OpError):

@@ -18,15 +18,16 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, InvalidTypeError, UnimplementedError
+from tfless.formats.base import FileWriter, Found, Job, Options, WriteOptions, find_file
+from tfless.storage.location import Location
 from tfless.storage.source import Source, SourceIO
 from tfless.tensors.checksums import mismatch
+from tfless.tensors.file import TensorFile
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Span, Spec, make_spec
 from tfless.tensors.stored import StoredFile
 
 if TYPE_CHECKING:
     import numpy as np
-
-    from tfless.formats.base import Job
 
 FORMAT = "npz file"
 _MAX_HEADER = 10_000 + 12  # NumPy's own limit, after the magic and length.
@@ -40,6 +41,18 @@ def recognise(source: Source) -> bool:
         name_size = int.from_bytes(head[26:28], "little")
         return source.head(30 + name_size).endswith(b".npy")
     return head.startswith(b"PK\x05\x06") and source.name.lower().endswith(".npz")
+
+
+def find(location: Location) -> Found | None:
+    return find_file(location, recognise)
+
+
+def open(found: Found, options: Options) -> NpzFile:
+    return NpzFile(found.main.open(), options.verify)
+
+
+def writer(target: Location, tensors: TensorFile, options: WriteOptions) -> NpzWriter:
+    return NpzWriter(target, tensors, options)
 
 
 class _Header(NamedTuple):
@@ -216,29 +229,30 @@ class _MemberDecoder(Decoder):
             raise mismatch(stored, 0, stored.size, whose="its stored bytes")
 
 
-def holds(dtype: DType) -> bool:
-    return not dtype.is_ml_dtype and not dtype.is_object
+class NpzWriter(FileWriter):
+    title = FORMAT
 
+    def holds(self, dtype: DType) -> bool:
+        return not dtype.is_ml_dtype and not dtype.is_object
 
-def accepts_name(name: str) -> bool:
-    return "\0" not in name and len(name.encode()) < 0xFFFF - 4
+    def accepts_name(self, name: str) -> bool:
+        return "\0" not in name and len(name.encode()) < 0xFFFF - 4
 
+    def write(self, job: Job, sink: BinaryIO) -> None:
+        from tfless.formats.stored_bytes import encoded
 
-def write(job: Job, sink: BinaryIO) -> None:
-    from tfless.formats.stored_bytes import encoded
-
-    current = None
-    with zipfile.ZipFile(sink, "w") as archive, ExitStack() as members:
-        for parts, chunks in encoded(job):
-            for (name, _), data in zip(parts, chunks, strict=True):
-                if name != current:
-                    current, spec = name, job.file.spec(name)
-                    members.close()
-                    info = zipfile.ZipInfo(f"{name}.npy")
-                    info.file_size = spec.nbytes + _MAX_HEADER  # From this, zipfile decides on zip64.
-                    member = members.enter_context(archive.open(info, "w"))
-                    member.write(_format_header(spec))
-                member.write(data)
+        current = None
+        with zipfile.ZipFile(sink, "w") as archive, ExitStack() as members:
+            for parts, chunks in encoded(job):
+                for (name, _), data in zip(parts, chunks, strict=True):
+                    if name != current:
+                        current, spec = name, job.file.spec(name)
+                        members.close()
+                        info = zipfile.ZipInfo(f"{name}.npy")
+                        info.file_size = spec.nbytes + _MAX_HEADER  # From this, zipfile decides on zip64.
+                        member = members.enter_context(archive.open(info, "w"))
+                        member.write(_format_header(spec))
+                    member.write(data)
 
 
 @lru_cache(maxsize=1024)

@@ -8,17 +8,16 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
+from tfless.formats.base import Found, Job, Options, find_file
+from tfless.storage.location import Location
 from tfless.storage.source import Source
 from tfless.tensors.pieces import Piece, Spec, make_spec
 from tfless.tensors.stored import StoredFile
-
-if TYPE_CHECKING:
-    from tfless.formats.base import Job
 
 FORMAT = "safetensors file"
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's limit.
@@ -28,6 +27,14 @@ _METADATA = "__metadata__"
 def recognise(source: Source) -> bool:
     head = source.head(10)
     return head[8:9] == b"{" and not any(head[5:8])
+
+
+def find(location: Location) -> Found | None:
+    return find_file(location, recognise)
+
+
+def open(found: Found, options: Options) -> SafetensorsFile:
+    return SafetensorsFile(found.main.open(), options.verify)
 
 
 class SafetensorsFile(StoredFile):

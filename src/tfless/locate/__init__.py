@@ -1,7 +1,102 @@
-"""From what the user typed to a model's files."""
+"""From what the user typed to a model's files. Everything here is derived from the table of formats."""
 
-from tfless.locate.archives import resolve
-from tfless.locate.graphs import find_graph
-from tfless.locate.search import Options, open_location, require_checkpoint
+from __future__ import annotations
 
-__all__ = ["Options", "find_graph", "open_location", "require_checkpoint", "resolve"]
+from contextlib import suppress
+from typing import Any
+
+from tfless.errors import DataLossError, EmptyFolderError, Error, UnimplementedError
+from tfless.formats.base import Found
+from tfless.formats.table import FORMATS, folder_marks
+from tfless.locate.archives import enter_archives, only_model_in
+from tfless.locate.hints import foreign_folder, nothing_at
+from tfless.locate.search import CONSTANTS, GRAPH, TENSORS, Match, Quest, matches_in, search
+from tfless.storage.location import Location
+from tfless.storage.paths import PathLike, StorageOptions, as_location
+
+__all__ = [
+    "CONSTANTS",
+    "GRAPH",
+    "TENSORS",
+    "Match",
+    "find",
+    "find_all",
+    "find_graph",
+    "find_variables",
+    "resolve",
+]
+
+# A training script takes an error for "start afresh", so an export below its folder must not answer.
+_VARIABLES = Quest([row for row in FORMATS if row.is_variables], "checkpoint", looks_below=False)
+
+
+def resolve(path: PathLike, storage_options: StorageOptions = None, *, quest: Quest = TENSORS) -> Location:
+    """The place that a path leads to. An archive, or a folder in one, stands for the one model below it."""
+    typed = as_location(path, storage_options, folder_marks())
+    place = enter_archives(typed)
+    return typed if place is None else only_model_in(place, typed, quest)
+
+
+def find(path: PathLike, storage_options: StorageOptions = None, *, quest: Quest = TENSORS) -> Match:
+    """The one model that a path means, or an error that says what is there instead."""
+    return _require(resolve(path, storage_options, quest=quest), quest)
+
+
+def find_all(path: PathLike, storage_options: StorageOptions = None) -> list[Location]:
+    """Every model that a pattern fits or a folder holds, each once, oldest first."""
+    typed = as_location(path, storage_options, folder_marks())
+    place = enter_archives(typed) or typed
+    if not place.is_file():
+        for formats in (_VARIABLES.formats, FORMATS):
+            matches = matches_in(place, formats)
+            if matches and (len(matches) > 1 or not place.is_dir()):
+                return [match.found.location for match in matches]
+            if matches:
+                break
+    return [find(typed).found.location]
+
+
+def find_graph(path: PathLike, storage_options: StorageOptions = None) -> Location:
+    """The file that holds a TensorFlow graph."""
+    match = find(path, storage_options, quest=GRAPH)
+    if not hasattr(match.format.module, "find_graph"):
+        raise UnimplementedError(
+            f"this is a {match.format.title}, which holds no TensorFlow graph. `tfless graph` describes it, "
+            "and `tfless ls` lists its tensors.",
+            path=str(match.found.location),
+        )
+    return match.found.main
+
+
+def find_variables(location: Location) -> Found:
+    """For the callers that, like TensorFlow, take nothing but a checkpoint, and raise what it raises."""
+    try:
+        return _require(location, _VARIABLES).found
+    except UnimplementedError as error:
+        if location.is_dir():
+            raise EmptyFolderError(error.reason, path=error.path) from None
+        raise DataLossError(error.reason, path=error.path) from None
+
+
+def require_checkpoint(location: Location) -> Any:
+    from tfless.formats.checkpoint.files import CheckpointFiles
+
+    return CheckpointFiles.of(find_variables(location))
+
+
+def _require(location: Location, quest: Quest) -> Match:
+    try:
+        match = search(location, quest)
+    except EmptyFolderError as error:  # Orbax, too, has a file called "checkpoint".
+        raise foreign_folder(location) or error from None
+    if match is None:
+        raise nothing_at(location, quest, _other_model(location, quest))
+    return match
+
+
+def _other_model(location: Location, quest: Quest) -> Match | None:
+    """What the path would have meant to a command that takes every format."""
+    if quest is not TENSORS:
+        with suppress(Error):
+            return search(location, TENSORS)
+    return None

@@ -1,179 +1,135 @@
-"""From what the user typed to an open file of the right format, or to an error that says what is there."""
+"""Asking each format what a path means, and searching a folder when none claims it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
-from importlib import import_module
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tfless.errors import DataLossError, EmptyFolderError, Error, MissingFileError, did_you_mean
-from tfless.formats.checkpoint.files import V2_SUFFIX, CheckpointFiles, in_folder
-from tfless.formats.checkpoint.find import (
-    MODEL_FILES,
-    find_checkpoint,
-    is_saved_model,
-    list_choices,
-    open_checkpoint,
-)
-from tfless.formats.foreign import identify
+from tfless.formats.base import Found
+from tfless.formats.choices import fits_pattern, list_choices, natural_order
+from tfless.formats.table import FORMATS, Format
 from tfless.storage.location import Location
-from tfless.storage.publish import is_leftover, leftovers
-from tfless.storage.source import Source
-from tfless.tensors.file import TensorFile
-from tfless.tensors.stored import StoredFile
+from tfless.storage.publish import is_leftover
 
-# The modules in `formats` that read one file, each with `recognise(source)`. Imported only when asked.
-_FILE_FORMATS = ("safetensors", "npz", "hlo", "graphdef")
-_CANDIDATE_SUFFIXES = (".safetensors", ".npz", ".pb", ".pbtxt", ".pb.gz", ".meta", "snapshot.txt")
-_MOST_SEARCHED_FOLDERS = 100
+# Where no file has a known suffix, a folder this small is searched by content.
+_MOST_SNIFFED_FILES = 100
 
 
-class Options(NamedTuple):
-    verify: bool = True
-    constants: bool = False
-    padding: bool = False
+class Quest(NamedTuple):
+    """What a command can use."""
+
+    formats: Sequence[Format]
+    noun: str
+    wants_graph: bool = False
+    looks_below: bool = True  # Whether a folder may stand for the only model in a folder of its own.
 
 
-def open_location(location: Location, options: Options) -> TensorFile:
-    files = None if options.constants else find_checkpoint(location)
-    file = _open_found(files or _single_file(location, options), options)
-    file.location = location
-    return file
+TENSORS = Quest(FORMATS, "checkpoint or other model")
+CONSTANTS = Quest([row for row in FORMATS if not row.is_variables], "graph", wants_graph=True)
+GRAPH = Quest([row for row in FORMATS if row.has_graph], "saved_model.pb, .meta file or other graph", True)
 
 
-def _open_found(found: CheckpointFiles | Location, options: Options) -> TensorFile:
-    if isinstance(found, CheckpointFiles):
-        file: TensorFile = open_checkpoint(found, options.verify)
-    else:
-        file = _open_file(source := found.open(), options)
-        source.pin()
-    # By its files: by the time a copy is made, the folder's state file may name a later checkpoint.
-    assert isinstance(file, StoredFile)
-    file.reopen = partial(_open_found, found, options)
-    return file
+class Match(NamedTuple):
+    format: Format
+    found: Found
 
 
-def require_checkpoint(location: Location) -> CheckpointFiles:
-    """For the callers that, like TensorFlow, take nothing but a checkpoint."""
-    if files := find_checkpoint(location):
-        return files
-    if location.is_dir():
-        raise _empty_folder(location)
-    if not location.is_file():
-        raise _missing(location)
-    source = location.open()
-    if _format_of(source):
-        raise DataLossError("the file is not a checkpoint, but tfless.open reads it.", path=source.name)
-    raise _unknown(source)
-
-
-def _open_file(source: Source, options: Options) -> TensorFile:
-    match _format_of(source):
-        case "safetensors":
-            from tfless.formats.safetensors import SafetensorsFile
-
-            return SafetensorsFile(source, options.verify)
-        case "npz":
-            from tfless.formats.npz import NpzFile
-
-            return NpzFile(source, options.verify)
-        case "hlo":
-            from tfless.formats.hlo import open_dump
-
-            return open_dump(source, verify=options.verify, padding=options.padding)
-        case "graphdef":
-            from tfless.formats.graphdef import open_constants
-
-            return open_constants(source, verify=options.verify, force=options.constants)
-    raise _unknown(source)
-
-
-def _format_of(source: Source) -> str | None:
-    return next(
-        (name for name in _FILE_FORMATS if import_module(f"tfless.formats.{name}").recognise(source)), None
-    )
-
-
-def _single_file(location: Location, options: Options) -> Location:
-    """The one file to open, when the path is not a checkpoint's."""
-    folder = location.parent if location.name == "tfhub_module.pb" else location
-    for name in MODEL_FILES:
-        if (folder / name).is_file():
-            return folder / name
-    graph = location.parent / (V2_SUFFIX.sub("", location.name) + ".meta")
-    if options.constants and graph.is_file():
-        return graph
+def search(location: Location, quest: Quest) -> Match | None:
+    """It never guesses among several models."""
+    formats = _likeliest_first(quest.formats, location.name)
+    for row in formats:
+        finder = getattr(row.module, "find_graph", row.module.find) if quest.wants_graph else row.module.find
+        if found := finder(location):
+            return Match(row, found)
     if location.is_file():
-        return location
-    if not location.is_dir():
-        raise _missing(location)
-    found = list(files_in(location))
-    if len(found) > 1:
-        error = list_choices(location, "it holds several files that tfless reads", found)
-        error.files = list(map(str, found))
+        for row in formats:
+            if hasattr(row.module, "find_beside") and (found := row.module.find_beside(location)):
+                return Match(row, found)
+        return None
+    match = _only(location, matches_in(location, quest.formats))
+    if match or not location.is_dir():
+        return match
+    inner = inner_model(location)
+    if inner and (quest.looks_below or inner.name.isdecimal()):
+        return search(inner, quest)
+    return _only(location, _by_content(location, quest.formats))
+
+
+def matches_in(location: Location, formats: Sequence[Format]) -> list[Match]:
+    """Each model directly in a folder, or that a pattern fits."""
+    is_folder = location.is_dir()
+    folder = location if is_folder else location.parent
+    names = _visible(folder) if is_folder or {"*", "?"} & set(location.name) else []
+    if not is_folder:
+        names = list(filter(fits_pattern(location.name), names))
+    matches = []
+    for row in formats:
+        if hasattr(row.module, "find_all"):
+            matches += [Match(row, found) for found in row.module.find_all(location)]
+        else:
+            matches += _among(folder, [name for name in names if name.lower().endswith(row.suffixes)], row)
+    return _distinct(matches)
+
+
+def inner_model(folder: Location) -> Location | None:
+    """The highest of numbered versions, as TensorFlow Serving lays them out, or the only model below."""
+    inner = [folder / name for name in _visible(folder)]
+    models = [child for child in inner if is_model_folder(child, GRAPH.formats)]
+    return latest_version(models)
+
+
+def latest_version(models: Sequence[Location]) -> Location | None:
+    """None if there are several, and they are not versions of one."""
+    if len(models) < 2:
+        return models[0] if models else None
+    if len({model.parent.canonical() for model in models}) > 1:
+        return None
+    if all(model.name.isdecimal() and is_model_folder(model, GRAPH.formats) for model in models):
+        return max(models, key=lambda model: int(model.name))
+    return None
+
+
+def is_model_folder(folder: Location, formats: Sequence[Format] = FORMATS) -> bool:
+    return any((folder / mark).is_file() for row in formats for mark in row.folder_marks)
+
+
+def _likeliest_first(formats: Sequence[Format], name: str) -> list[Format]:
+    """So that opening a file imports few formats besides its own."""
+    lowered = name.lower()
+    return sorted(formats, key=lambda row: not (row.is_variables or lowered.endswith(row.suffixes)))
+
+
+def _visible(folder: Location) -> list[str]:
+    return [name for name in folder.children() if not name.startswith("._") and not is_leftover(name)]
+
+
+def _among(folder: Location, names: Sequence[str], row: Format) -> Iterator[Match]:
+    for name in names:
+        if (folder / name).is_file() and (found := row.module.find(folder / name)):
+            yield Match(row, found)
+
+
+def _by_content(folder: Location, formats: Sequence[Format]) -> list[Match]:
+    names = _visible(folder)
+    if len(names) > _MOST_SNIFFED_FILES:
+        return []
+    return _distinct([match for row in formats if row.suffixes for match in _among(folder, names, row)])
+
+
+def _distinct(matches: list[Match]) -> list[Match]:
+    """Without repeats, and without the files that are part of another model."""
+    claimed = {str(file) for match in matches for file in match.found.others}
+    by_file = {str(match.found.main): match for match in sorted(matches, key=lambda it: len(it.found.others))}
+    kept = [match for file, match in by_file.items() if file not in claimed]
+    if all(match.format.is_variables for match in kept):
+        return matches  # In the order that they were saved.
+    return sorted(kept, key=lambda match: natural_order(match.found.location.name))
+
+
+def _only(location: Location, matches: list[Match]) -> Match | None:
+    if len(matches) > 1:
+        paths = [match.found.location for match in matches]
+        error = list_choices(location, "it holds several files that tfless reads", paths)
+        error.files = list(map(str, paths))
         raise error
-    if not found:
-        raise _empty_folder(location)
-    return found[0]
-
-
-def files_in(folder: Location) -> Iterator[Location]:
-    for name in folder.children():
-        is_candidate = (
-            name.endswith(_CANDIDATE_SUFFIXES) and not name.startswith("._") and not is_leftover(name)
-        )
-        if is_candidate and (folder / name).is_file() and _format_of((folder / name).open()):
-            yield folder / name
-
-
-def _unknown(source: Source) -> Error:
-    reason = identify(source) or (
-        "the file is not a checkpoint, SavedModel, graph, XLA dump, safetensors or npz file, or is damaged "
-        "beyond recognition. For a checkpoint, give its folder or its .index file."
-    )
-    return DataLossError(reason, path=source.name)
-
-
-def _missing(location: Location) -> Error:
-    location.require_access()
-    folder = location.parent
-    if str(location).startswith(("http://", "https://")) and not folder.children():
-        reason = "no such file or checkpoint. The server lists no folders, so give a file or a whole prefix."
-        return MissingFileError(reason, path=str(location))
-    if not folder.is_dir():
-        return MissingFileError(
-            f"no such file or checkpoint; is there a folder {folder}?", path=str(location)
-        )
-    names = {V2_SUFFIX.sub("", name) for name in folder.children()}
-    hint = did_you_mean(location.name, names - {location.name})
-    if location.name in names:
-        hint = " Its .index and .data-* files are missing, or it is a broken link."
-    return MissingFileError(f"no such file, folder or checkpoint prefix.{hint}", path=str(location))
-
-
-def _empty_folder(folder: Location) -> Error:
-    folder.require_access()
-    reason = "the folder holds no checkpoint."
-    if left := leftovers(folder):
-        reason += f" A write to it was interrupted, and left: {', '.join(left)}."
-    elif below := list(map(str, _checkpoints_below(folder))):
-        reason += " Folders below it do; give one of these:" + "".join(f"\n  {path}" for path in below[:20])
-    else:
-        for name in folder.children()[:20]:
-            if (folder / name).is_file() and (found := identify((folder / name).open())):
-                reason += f"\n  {name}: {found}"
-    return EmptyFolderError(reason, path=str(folder))
-
-
-def _checkpoints_below(top: Location) -> Iterator[Location]:
-    folders = [top]
-    for folder in folders:
-        try:
-            if folder is not top and (is_saved_model(folder) or in_folder(folder)):
-                yield folder
-                continue
-            inner = (folder / name for name in folder.children()[:_MOST_SEARCHED_FOLDERS] if name[0] != ".")
-            folders += [child for child in inner if child.is_dir()][: _MOST_SEARCHED_FOLDERS - len(folders)]
-        except Error:  # Only a hint: a folder that cannot be read is passed over.
-            continue
+    return matches[0] if matches else None

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import stat
+import sys
+import time
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO
 
 from tfless.storage.local import LocalFile, identity_of
 from tfless.storage.location import Location, from_os_error, os_errors
 
 _WRITE_BACK_BYTES = 8 << 20
+_LOCK_WAIT_SECONDS = 5
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EACCES)
 
 
 class LocalPath(Location):
     """Shown as it was typed, but fixed to the working directory of that moment."""
+
+    _permissions: os.stat_result | None = None
 
     def __init__(self, shown: str, path: str | None = None) -> None:
         self._shown = shown
@@ -78,20 +85,58 @@ class LocalPath(Location):
             found = os.stat(self.path)
         return self.path, identity_of(found), found.st_ctime_ns
 
+    def like(self, other: Location) -> LocalPath:
+        assert isinstance(other, LocalPath)
+        place = LocalPath(self._shown, self.path)
+        with suppress(OSError):
+            place._permissions = os.stat(other.path)
+        return place
+
+    def require_listable(self) -> None:
+        with os_errors(str(self)):
+            os.scandir(self.path).close()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if sys.platform != "win32":
+                with suppress(OSError):  # Some network file systems have no locks.
+                    descriptor = os.open(self.path, os.O_RDONLY)
+                    stack.callback(os.close, descriptor)
+                    _lock(descriptor)
+            yield
+
     @contextmanager
     def create(self, *, exclusive: bool = True) -> Iterator[BinaryIO]:
-        with (
-            os_errors(str(self)),
-            io.BufferedWriter(_Sink(self.path, "x" if exclusive else "w"), 1 << 18) as file,
-        ):
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        with os_errors(str(self)):
+            sink = _Sink(self.path, "x" if exclusive else "w", opener=self._open_new)
+            with io.BufferedWriter(sink, 1 << 18) as file:
+                yield file
+                file.flush()
+                _flush(file.fileno())
+            self._give_permissions()
 
-    def rename(self, target: Location) -> None:
+    def _open_new(self, path: str, flags: int) -> int:
+        """What is to have another file's permissions is private until it has them."""
+        return os.open(path, flags, 0o600 if self._permissions else 0o666)
+
+    def _give_permissions(self, at_least: int = 0) -> None:
+        old = self._permissions
+        if old is None or sys.platform == "win32":
+            return
+        for owner in (-1, old.st_uid):
+            with suppress(OSError):  # Only root can give a file away.
+                os.chown(self.path, owner, old.st_gid)
+        with suppress(OSError):  # FAT has no modes.
+            os.chmod(self.path, stat.S_IMODE(old.st_mode) | at_least)
+
+    def rename(self, target: Location, *, replace: bool = False) -> None:
         assert isinstance(target, LocalPath)
         with os_errors(str(target)):
-            os.replace(self.path, target.path)
+            if replace:
+                os.replace(self.path, target.path)
+            else:
+                _rename_exclusively(self.path, target.path)
 
     def remove(self) -> None:
         with os_errors(str(self)), suppress(FileNotFoundError):
@@ -105,15 +150,60 @@ class LocalPath(Location):
     def make_dir(self) -> None:
         with os_errors(str(self)):
             os.makedirs(self.path, exist_ok=True)
+        self._give_permissions(at_least=stat.S_IRWXU)
 
     def sync_dir(self) -> None:
         # Windows and some network file systems cannot open or flush a folder.
         with suppress(OSError):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                _flush(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the bytes in the drive's cache."""
+    if sys.platform != "win32":
+        import fcntl
+
+        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+            with suppress(OSError):  # Network file systems refuse it.
+                fcntl.fcntl(descriptor, full_sync)
+                return
+    os.fsync(descriptor)
+
+
+def _lock(descriptor: int) -> None:
+    """Another writer holds the lock for a few renames. Whoever holds it longer is some other program."""
+    import fcntl
+
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.005)
+
+
+def _rename_exclusively(source: str, target: str) -> None:
+    # Windows never renames over anything, and no system renames over a folder that holds something.
+    if sys.platform == "win32" or os.path.isdir(source) or os.path.islink(source):
+        os.rename(source, target)
+        return
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        if os.path.lexists(target):
+            raise FileExistsError from None
+        os.rename(source, target)
+        return
+    try:
+        os.remove(source)
+    except OSError:
+        os.remove(target)
+        raise
 
 
 class _Sink(io.FileIO):

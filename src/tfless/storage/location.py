@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import BinaryIO
 
 from tfless import errors
@@ -77,7 +77,20 @@ class Location(ABC):
         """Write a file. When the block ends without an error, the bytes are on stable storage."""
         raise self._read_only()
 
-    def rename(self, target: Location) -> None:
+    def like(self, other: Location) -> Location:
+        """This place, where a file or folder will be made with the permissions that `other` has now."""
+        return self
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other tfless processes from moving files in this folder, where the storage allows that."""
+        return nullcontext()
+
+    def require_listable(self) -> None:
+        """Raise if `children` would hide what this folder holds."""
+        self.require_access()
+
+    def rename(self, target: Location, *, replace: bool = False) -> None:
+        """Without `replace`, an AlreadyExistsError if `target` exists, however lately it appeared."""
         raise self._read_only()
 
     def remove(self) -> None:
@@ -115,7 +128,7 @@ def from_os_error(error: OSError, path: str) -> errors.Error:
         return errors.MissingFileError("no such file.", path=path)
     if isinstance(error, PermissionError):
         return errors.PermissionDeniedError("permission denied. Check the owner and mode.", path=path)
-    if isinstance(error, FileExistsError):
+    if isinstance(error, FileExistsError) or error.errno == errno.ENOTEMPTY:
         return errors.AlreadyExistsError("a file of that name is in the way.", path=path)
     if error.errno == errno.ENOSPC:
         reason += ". Free some space or choose another destination"

@@ -1,18 +1,18 @@
 """Replacing a set of files so that no crash loses both the old and the new.
 
-The new set is written and flushed under a temporary prefix. The old set moves to a backup prefix, index
-first; the new set moves in, index last; the backup goes. So at every moment one of the two is whole under
-some prefix, and the real prefix has an index only when its data files are the right ones.
+The new set is written and flushed under a temporary prefix. The old set moves to a backup prefix, main file
+first; the new set moves in, main file last; the backup goes. So at every moment one of the two is whole under
+some prefix, and the real prefix has a main file only when the others are the right ones.
 
 An object store cannot rename, but each file appears whole or not at all. There the files are written under
-their final names, index last, and a set is never replaced.
+their final names, main file last, and a set is never replaced.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from tfless.errors import AlreadyExistsError, Error
@@ -20,6 +20,7 @@ from tfless.storage.location import Location
 
 TEMPORARY_MARK = ".tfless-new-"
 BACKUP_MARK = ".tfless-old-"
+_TOKEN_BYTES = 4
 
 
 def is_leftover(name: str) -> bool:
@@ -33,6 +34,13 @@ def leftovers(folder: Location, prefix: str | None = None) -> list[str]:
     return [
         name for name in folder.children() if name.startswith((prefix + TEMPORARY_MARK, prefix + BACKUP_MARK))
     ]
+
+
+def leftover_prefixes(folder: Location, prefix: str) -> list[str]:
+    """The temporary and backup prefixes that those files have."""
+    return sorted(
+        {name[: len(prefix + BACKUP_MARK) + 2 * _TOKEN_BYTES] for name in leftovers(folder, prefix)}
+    )
 
 
 def refuse_existing(path: object) -> AlreadyExistsError:
@@ -69,18 +77,23 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class Publication:
-    """Files named `prefix + suffix`. Write each at `stage(suffix)`, the index last, then `commit`.
+    """Files named `prefix + suffix`. Write each at `stage(suffix)`, the `main` one last, then `commit`.
 
-    Leaving the `with` block without a commit removes what was staged.
+    Leaving the `with` block without a commit removes what was staged. A suffix that starts with a slash is
+    an entry of the folder `prefix`. A new file gets the permissions of the one that it replaces, or else
+    those of `like`.
     """
 
-    def __init__(self, folder: Location, prefix: str) -> None:
-        token = os.urandom(4).hex()
+    def __init__(self, folder: Location, prefix: str, main: str = "", like: Location | None = None) -> None:
+        token = os.urandom(_TOKEN_BYTES).hex()
         self._folder = folder
         self._prefix = prefix
+        self._main = main
+        self._like = like
         self._temporary = prefix + TEMPORARY_MARK + token if folder.can_rename else prefix
         self._backup = prefix + BACKUP_MARK + token
         self._suffixes: list[str] = []
+        self._has_entries = False
 
     def __enter__(self) -> Publication:
         self._folder.make_dir()
@@ -90,34 +103,67 @@ class Publication:
         for suffix in reversed(self._suffixes):
             with suppress(Error):
                 staged = self._folder / (self._temporary + suffix)
-                # Under its final name, a single file is an older one, and an index is another writer's.
-                if not self._folder.can_rename and suffix in ("", ".index") and staged.is_file():
+                # Under its final name, a main file is an older one, or another writer's.
+                if not self._folder.can_rename and suffix == self._main and staged.is_file():
                     return
                 staged.remove()
+        if self._has_entries:
+            for folder in (self._folder / self._temporary, self._folder / self._backup):
+                with suppress(Error):
+                    if not folder.children():
+                        folder.remove()
 
     def stage(self, suffix: str = "") -> Location:
         self._suffixes.append(suffix)
-        return self._folder / (self._temporary + suffix)
+        staged = self._folder / (self._temporary + suffix)
+        if not self._folder.can_rename:
+            return staged
+        if suffix.startswith("/"):
+            self._has_entries = True
+            (self._folder / self._temporary).make_dir()
+        old = self._folder / (self._prefix + suffix)
+        if self._like is not None and not old.is_file() and not old.is_dir():
+            old = self._like
+        return staged.like(old)
 
     @_uninterrupted()
-    def commit(self, old_suffixes: Sequence[str] = ()) -> None:
-        """`old_suffixes` are those of the set to replace, index first.
+    def commit(self, existing: Callable[[], Sequence[str]] = tuple) -> None:
+        """`existing` gives the suffixes of the set to replace, main file first, or raises if it must stay.
 
-        A single file needs no backup, as its rename is atomic.
+        It is asked at the last moment, as a long write gives others time to get there.
         """
         if not self._folder.can_rename:
             self._suffixes = []
             return
-        moves = [(self._prefix + suffix, self._backup + suffix) for suffix in old_suffixes]
+        with self._folder.locked():
+            old = list(existing())
+            self._folder.sync_dir()
+            if len(old) == 1 and old == self._suffixes and (self._folder / (self._prefix + old[0])).is_file():
+                self._replace_one_file(old[0])
+                return
+            self._swap(old)
+        for suffix in old:
+            (self._folder / (self._backup + suffix)).remove()
+
+    def _replace_one_file(self, suffix: str) -> None:
+        """It needs no backup, as the rename is atomic."""
+        staged = self._folder / (self._temporary + suffix)
+        staged.rename(self._folder / (self._prefix + suffix), replace=True)
+        self._suffixes = []
+        self._folder.sync_dir()
+
+    def _swap(self, old: Sequence[str]) -> None:
+        if self._has_entries:
+            (self._folder / self._backup).make_dir()
+        moves = [(self._prefix + suffix, self._backup + suffix) for suffix in old]
         moves += [(self._temporary + suffix, self._prefix + suffix) for suffix in self._suffixes]
         staged, self._suffixes = self._suffixes, []
-        self._folder.sync_dir()
         done = []
         try:
             for source, target in moves:
                 (self._folder / source).rename(self._folder / target)
                 done.append((source, target))
-                # A power cut must not reorder an index's move with those of its data files.
+                # A power cut must not reorder a main file's move with those of the others.
                 if len(done) in (1, len(moves) - 1, len(moves)):
                     self._folder.sync_dir()
         except Error:
@@ -126,5 +172,3 @@ class Publication:
                 (self._folder / target).rename(self._folder / source)
             self._suffixes = staged
             raise
-        for suffix in old_suffixes:
-            (self._folder / (self._backup + suffix)).remove()

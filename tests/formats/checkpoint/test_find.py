@@ -1,9 +1,7 @@
 """Any path that a person would give."""
 
 import os
-import pickle
 import shutil
-import zipfile
 
 import numpy as np
 import pytest
@@ -154,13 +152,33 @@ def test_several_are_listed_not_guessed(tmp_path):
         tfless.open(tmp_path)
 
 
-def test_a_stale_state_file(tmp_path):
-    save(tmp_path / "model-1", 1)
-    state(tmp_path, "name-before-renaming")
+def test_a_renamed_checkpoint_stands_in(tmp_path):
+    save(tmp_path / "bert_model.ckpt", 1)
+    state(tmp_path, "/gone/model.ckpt-1000000")
     assert step(tmp_path) == 1
-    state(tmp_path, "model-1", "model-2")
-    with pytest.raises(errors.AmbiguousPathError, match="only an older"):
-        tfless.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("left", "recorded"),
+    [
+        ("ckpt-1", ["ckpt-2"]),
+        ("ckpt-3", ["ckpt-2"]),
+        ("ckpt-1", ["/elsewhere/ckpt-2"]),
+        ("best-1", ["ckpt-2"]),
+        ("ckpt-1", ["ckpt"]),
+        ("cp-0004.ckpt", ["cp-0005.ckpt"]),
+        ("best", ["best", "last"]),
+    ],
+)
+def test_another_step_never_stands_in(tmp_path, left, recorded):
+    save(tmp_path / left, 1)
+    state(tmp_path, *recorded)
+    for path in (tmp_path, tmp_path / "checkpoint", tmp_path / "*"):
+        with pytest.raises(errors.AmbiguousPathError, match=f"another step(?s:.*){left}"):
+            tfless.open(path)
+        with pytest.raises(ValueError, match="another step"):
+            tfless.train.load_variable(path, "step")
+    assert step(tmp_path / left) == 1
 
 
 def test_paths_that_lead_nowhere(tmp_path):
@@ -183,25 +201,14 @@ def test_paths_that_lead_nowhere(tmp_path):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (b"\x89HDF\r\n\x1a\n" + bytes(100), "Keras"),
         (b"<html><body>Sign in", "HTML"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "PyTorch"),
-        (pickle.dumps({}), "pickle"),
         (b"", "empty"),
         (bytes(5000), "zero-filled"),
         (b"just some text", "not a checkpoint"),
     ],
 )
-def test_foreign_files_are_named(tmp_path, content, said):
+def test_spoilt_files_are_named(tmp_path, content, said):
     (tmp_path / "model.ckpt").write_bytes(content)
-    with pytest.raises(errors.DataLossError, match=said):
-        tfless.open(tmp_path / "model.ckpt")
-
-
-@pytest.mark.parametrize(("member", "said"), [("archive/data.pkl", "PyTorch"), ("metadata.json", "Keras 3")])
-def test_foreign_zip_files_are_named(tmp_path, member, said):
-    with zipfile.ZipFile(tmp_path / "model.ckpt", "w") as archive:
-        archive.writestr(member, "{}")
     with pytest.raises(errors.DataLossError, match=said):
         tfless.open(tmp_path / "model.ckpt")

@@ -8,7 +8,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from tfless.errors import Error, UnavailableError
+from tfless.formats.base import Found
 from tfless.formats.checkpoint.table import is_table, starts_like_table
+from tfless.formats.choices import natural_order
 from tfless.storage.location import Location
 from tfless.storage.publish import is_leftover
 
@@ -17,7 +19,10 @@ V2_SUFFIX = re.compile(r"\.(?:index|meta|data-[\d?]{5,}-of-[\d?]{5,}|data-?\*)\Z
 _V2_DATA = re.compile(r"(.*)\.data-\d{5,}-of-\d{5,}", re.DOTALL)
 _V1_SHARD = re.compile(r"(.*)-(?:\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
 # A V1 file can have any name, so it is found by its content; these are not worth opening.
-_NEVER_V1 = re.compile(r"\.(?:meta|json|txt|md|py|pb|pbtxt|csv|tsv|jpe?g|png|gz|safetensors|npz)\Z|tfevents")
+_NEVER_V1 = re.compile(
+    r"\.(?:meta|json|txt|md|py|pb|pbtxt|csv|tsv|jpe?g|png|gz|safetensors|npz|h5|keras|tflite|bin)\Z|tfevents"
+)
+MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 MAX_SNIFFED_FILES = 1000
 _PROBED_SHARDS = 16  # A pattern can claim 99,999. If these are all lost, a listing finds the others.
 
@@ -31,6 +36,18 @@ class CheckpointFiles(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.folder / self.name)
+
+    @classmethod
+    def of(cls, found: Found) -> CheckpointFiles:
+        assert found.name is not None
+        return cls(found.main.parent, found.name, (found.main, *found.others))
+
+    def as_found(self) -> Found:
+        return Found(self.tables[0], self.tables[1:], self.name)
+
+    @property
+    def is_v2(self) -> bool:
+        return self.tables[0].name == f"{self.name}.index"
 
     def canonical(self) -> tuple[str, str]:
         return self.folder.canonical(), self.name
@@ -55,15 +72,19 @@ def at_prefix(folder: Location, name: str) -> CheckpointFiles | None:
     """The checkpoint with exactly this prefix, V1 file name or V1 shard pattern. It needs no listing."""
     if (folder / f"{name}.index").is_file():
         return v2_files(folder, name)
+    return v1_files(folder, name)
+
+
+def v1_files(folder: Location, name: str) -> CheckpointFiles | None:
     if name and (shard := _V1_SHARD.fullmatch(name)) and not _V2_DATA.fullmatch(name):
         base, count = shard[1], int(shard[2])
         named = (
             islice(_v1_shards(folder, base, count), _PROBED_SHARDS) if "?????" in name else [folder / name]
         )
-        if not count or not any(map(_is_v1_like, named)):
+        if not count or not any(map(is_table_like, named)):
             return None
         return CheckpointFiles(folder, f"{base}-?????-of-{count:05d}", tuple(_v1_shards(folder, base, count)))
-    return CheckpointFiles(folder, name, (folder / name,)) if name and _is_v1_like(folder / name) else None
+    return CheckpointFiles(folder, name, (folder / name,)) if name and is_table_like(folder / name) else None
 
 
 def in_folder(folder: Location) -> list[CheckpointFiles]:
@@ -78,9 +99,18 @@ def in_folder(folder: Location) -> list[CheckpointFiles]:
         prefix = name.removesuffix(".index")
         shard = _V1_SHARD.fullmatch(name)
         key = f"{shard[1]}-?????-of-{shard[2]}" if shard else prefix
-        if key not in found and _is_v1_like(folder / name) and (files := at_prefix(folder, prefix)):
+        if key not in found and is_table_like(folder / name) and (files := at_prefix(folder, prefix)):
             found[key] = files
-    return [found[key] for key in sorted(found, key=_natural)]
+    return [found[key] for key in sorted(found, key=natural_order)]
+
+
+def is_saved_model(folder: Location) -> bool:
+    return any((folder / name).is_file() for name in MODEL_FILES)
+
+
+def model_file(model: Location) -> Location:
+    """A SavedModel's graph."""
+    return next(model / name for name in MODEL_FILES if (model / name).is_file())
 
 
 def base_name(files: CheckpointFiles) -> str:
@@ -92,7 +122,7 @@ def _v1_shards(folder: Location, base: str, count: int) -> Iterator[Location]:
     return (folder / f"{base}-{number:05d}-of-{count:05d}" for number in range(count))
 
 
-def _is_v1_like(location: Location) -> bool:
+def is_table_like(location: Location) -> bool:
     """Whether this is a table, or what is left of one."""
     if not location.is_file():
         return False
@@ -110,7 +140,3 @@ def _is_v1_like(location: Location) -> bool:
 def _data_prefix(name: str) -> str | None:
     data = _V2_DATA.fullmatch(name)
     return data[1] if data else None
-
-
-def _natural(name: str) -> list[str | int]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -14,30 +14,31 @@ from tfless.proto.schema import message_class
 from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.pieces import Array, Region, Spec, make_spec
-from tfless.tensors.stored import StoredFile
 
 
-def partitions_of(file: StoredFile) -> dict[str, list[Region]]:
-    """The slices of each partitioned tensor."""
-    return {
-        name: [
-            tuple(range(at, at + size) for at, size in zip(piece.start or (), piece.shape or (), strict=True))
-            for piece in pieces
-        ]
-        for name in file
-        if len(pieces := file.layout(name)[1]) > 1
-    }
+def partitions_of(
+    tensors: TensorFile, original: TensorFile, keys: Mapping[str, str]
+) -> dict[str, Sequence[Region]]:
+    """The slices that `original` has for each tensor that has kept its shape; `keys` names them there."""
+    partitions = {}
+    for name, key in keys.items():
+        slices = original.stored_slices(key)
+        if slices and tensors.spec(name).shape == original.spec(key).shape:
+            partitions[name] = slices
+    return partitions
 
 
 class Partitioned(TensorFile):
     """`file`, with each slice as a tensor named by its key. `parents` are the entries that list them."""
 
-    def __init__(self, file: TensorFile, partitions: Mapping[str, Sequence[Region]]) -> None:
+    def __init__(
+        self, file: TensorFile, names: Sequence[str], partitions: Mapping[str, Sequence[Region]]
+    ) -> None:
         super().__init__(file.path)
         self.tuning = file.tuning
         self.parents: list[tuple[bytes, bytes]] = []
         self._file = file
-        self._parts: dict[str, Part] = {name: (name, None) for name in file if name not in partitions}
+        self._parts: dict[str, Part] = {name: (name, None) for name in names if name not in partitions}
         for name, regions in partitions.items():
             dtype, shape, _ = file.spec(name)
             entry = message_class("checkpoint", "BundleEntryProto")(

@@ -1,90 +1,213 @@
-"""A copy of a SavedModel with other values in its variables."""
+"""A copy of a SavedModel, with other values in its variables or with another graph.
+
+A new folder is written beside its place and renamed. In a folder that exists, only the model's own entries
+are replaced, and whatever else people keep there stays.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
+from typing import BinaryIO
 
 from tfless.errors import InvalidArgumentError
-from tfless.formats.base import Job
-from tfless.formats.checkpoint import state, writer
-from tfless.formats.checkpoint.find import find_checkpoint, is_saved_model, open_checkpoint
-from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
+from tfless.formats.base import Job, WriteOptions
+from tfless.formats.checkpoint import state
+from tfless.formats.checkpoint.files import MODEL_FILES, is_saved_model, model_file
+from tfless.formats.checkpoint.opening import open_checkpoint
+from tfless.formats.checkpoint.writer import BundleWriter, old_suffixes
+from tfless.formats.tensorflow import find_checkpoint, model_folder
 from tfless.storage.location import Location
-from tfless.storage.publish import Publication, is_leftover
+from tfless.storage.publish import Publication, is_leftover, leftovers, refuse_existing, refuse_replacing
 from tfless.tensors.file import TensorFile
-from tfless.tensors.threads import Mapper
 from tfless.tensors.units import some
 
 MAX_FOLDER_DEPTH = 16
+_FINGERPRINT = "fingerprint.pb"  # It hashes the graph and the values, so no copy keeps it.
+_OWN_FILES = (*MODEL_FILES, "keras_metadata.pb", "tfhub_module.pb", _FINGERPRINT)
+_OWN_FOLDERS = ("variables", "assets", "assets.extra", "debug")
 
 
-def model_folder(location: Location) -> Location:
-    """The SavedModel that a path names, or is a file of."""
-    for folder in (location, location.parent, location.parent.parent):
-        if is_saved_model(folder):
-            return folder
-    raise InvalidArgumentError("--saved-model needs a SavedModel as the source.", path=str(location))
+class ModelCopy:
+    """The entries of `target` that a copy of `model` replaces, and how to stage them."""
+
+    def __init__(self, model: Location | None, target: Location) -> None:
+        self.model = model
+        self.target = target = target.named()
+        if model is not None:
+            _require_apart(model, target)
+        names = [name for name in target.children() if not is_leftover(name)]
+        if target.is_file() or (names and not is_saved_model(target) and not leftovers(target, "")):
+            reason = "it exists and is not a SavedModel, so it is never replaced."
+            raise InvalidArgumentError(reason, path=str(target))
+        self._is_inside = target.can_rename and target.is_dir()
+        self.folder, self.prefix = (target, "") if self._is_inside else (target.parent, target.name)
+
+    def existing(self) -> list[str]:
+        if not self._is_inside:
+            return [""] if self.target.children() else []
+        names = self.target.children()
+        return [f"/{name}" for name in (*_OWN_FILES, *_OWN_FOLDERS) if name in names]
+
+    def stage(
+        self,
+        publication: Publication,
+        graph_name: str,
+        write_graph: Callable[[BinaryIO], None],
+        write_variables: Callable[[Location], None] | None = None,
+    ) -> None:
+        """`write_variables` fills the folder that it is given. Without it, the model's are copied."""
+        whole = None if self._is_inside else publication.stage()
+
+        def place(name: str) -> Location:
+            return publication.stage(f"/{name}") if whole is None else whole / name
+
+        if whole is not None:
+            whole.make_dir()
+        there = self.target.children()
+        for name in _OWN_FOLDERS:
+            if write_variables and name == "variables":
+                staged = place(name)
+                staged.make_dir()
+                write_variables(staged)
+                self._fill(name, staged)
+            elif (self.target / name).is_dir() or (self.model and (self.model / name).is_dir()):
+                self._fill(name, place(name))
+        if self.model is not None:
+            for name in self.model.children():
+                is_done = name in (*_OWN_FOLDERS, *MODEL_FILES, _FINGERPRINT) or is_leftover(name)
+                if not is_done and (name in _OWN_FILES or name not in there):
+                    _copy(self.model / name, place(name), self.target / name)
+        with place(graph_name).create() as sink:
+            write_graph(sink)
+        if whole is not None:
+            whole.sync_dir()
+
+    def _fill(self, name: str, staged: Location) -> None:
+        """Add what a folder lacks from the model's, and then from the one that it replaces."""
+        for root in (self.model, self.target if self._is_inside else None):
+            if root is None or not (root / name).is_dir():
+                continue
+            skipped = staged.children()
+            if name == "variables" and (skipped or root is self.target):
+                skipped += _checkpoint_files(root / name)
+            _copy_folder(root / name, staged, self.target / name, skipped)
+        staged.make_dir()
 
 
-def check_copy(model: Location, tensors: TensorFile, target: Location) -> None:
-    """Refuse a copy that would not load, or a target whose replacement would destroy something else."""
-    files = find_checkpoint(model / "saved_model.pb")
-    if files is None:
-        raise InvalidArgumentError("this SavedModel has no variables to change.", path=str(model))
-    if not model.children():
-        reason = "the folder cannot be listed, so a copy could lack files. Download the model first."
-        raise InvalidArgumentError(reason, path=str(model))
-    with open_checkpoint(files) as original:
-        old, new = ({name: spec[:2] for name, spec in file.specs().items()} for file in (original, tensors))
+class SavedModelWriter(BundleWriter):
+    title = "SavedModel"
+
+    def __init__(self, target: Location, tensors: TensorFile, options: WriteOptions) -> None:
+        assert options.saved_model is not None
+        self._model = _model_of(options.saved_model)
+        self._copy = ModelCopy(self._model, target)
+        super().__init__(self._copy.target, tensors, options)
+        self.folder, self.prefix = self._copy.folder, self._copy.prefix
+        self.main_suffix = ""
+        self._variables = find_checkpoint(model_file(self._model))
+        if self._variables is None:
+            raise InvalidArgumentError("this SavedModel has no variables to change.", path=str(self._model))
+        with open_checkpoint(self._variables) as original:
+            _require_same_variables(original, tensors, self._model)
+            self.keep_slices_of(original, {name: name for name in original})
+
+    def existing(self) -> list[str]:
+        return self._copy.existing()
+
+    def stage(self, job: Job, publication: Publication) -> None:
+        graph = model_file(self._model)
+
+        def write_variables(folder: Location) -> None:
+            old_index = self.target / "variables/variables.index"
+            with Publication(folder, "variables", ".index", like=old_index) as variables:
+                self.stage_bundle(job, variables)
+                variables.commit()
+
+        self._copy.stage(publication, graph.name, lambda sink: _pour(graph, sink), write_variables)
+
+
+def copy_with_graph(
+    model: Location | None, target: Location, name: str, write: Callable[[BinaryIO], None], *, overwrite: bool
+) -> None:
+    """Copy a SavedModel, with the graph file `name` that `write` gives. Without `model`, write only that."""
+    copy = ModelCopy(model, target)
+
+    def replaced() -> Sequence[str]:
+        old = copy.existing()
+        if old and not target.can_rename:
+            raise refuse_replacing(target)
+        if old and not overwrite:
+            raise refuse_existing(target)
+        return old
+
+    replaced()
+    with Publication(copy.folder, copy.prefix) as publication:
+        copy.stage(publication, name, write)
+        publication.commit(replaced)
+
+
+def _model_of(location: Location) -> Location:
+    model = model_folder(location) or model_folder(location.parent)
+    if model is None:
+        raise InvalidArgumentError("--saved-model needs a SavedModel as the source.", path=str(location))
+    return model
+
+
+def _require_same_variables(original: TensorFile, tensors: TensorFile, model: Location) -> None:
+    old = {name: (spec.dtype, spec.shape) for name, spec in original.specs().items()}
+    new = {name: (spec.dtype, spec.shape) for name, spec in tensors.specs().items()}
     if differing := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):
         raise InvalidArgumentError(
             "a SavedModel's graph fixes its variables' names, dtypes and shapes, so only values can change. "
             f"These differ: {some(differing)}. Write a checkpoint instead.",
             path=str(model),
         )
+
+
+def _require_apart(model: Location, target: Location) -> None:
+    model.require_listable()
+    if not model.children():
+        reason = "the folder cannot be listed, so a copy could lack files. Download the model first."
+        raise InvalidArgumentError(reason, path=str(model))
     source, destination = model.canonical() + "/", target.canonical() + "/"
-    if source != destination and (source.startswith(destination) or destination.startswith(source)):
+    is_recovery = is_leftover(model.named().name)
+    if source != destination and (
+        destination.startswith(source) or (source.startswith(destination) and not is_recovery)
+    ):
         raise InvalidArgumentError("the copy and its source cannot be inside one another.", path=str(target))
-    if target.is_file() or (target.children() and not is_saved_model(target)):
-        raise InvalidArgumentError(
-            "it exists and is not a SavedModel, so it is never replaced.", path=str(target)
-        )
 
 
-def stage(
-    job: Job, model: Location, publication: Publication, max_shard_size: int | None, mapper: Mapper | None
+def _checkpoint_files(variables: Location) -> list[str]:
+    return ["variables" + suffix for suffix in old_suffixes(variables, "variables")] + [state.STATE_FILE]
+
+
+def _copy(source: Location, target: Location, replaced: Location, depth: int = 0) -> None:
+    """`replaced` is the file or folder whose permissions the copy takes."""
+    if source.is_dir():
+        _copy_folder(source, target, replaced, depth=depth + 1)
+        return
+    with target.create() as sink:
+        _pour(source, sink)
+
+
+def _copy_folder(
+    source: Location, target: Location, replaced: Location, skipped: Collection[str] = (), depth: int = 0
 ) -> None:
-    files = find_checkpoint(model / "saved_model.pb")
-    assert files
-    with open_checkpoint(files) as original:
-        # A TF2 model asks for whole variables, however their saver cut them.
-        partitions = {} if original.index_names else partitions_of(original)
-    parents = []
-    if partitions:
-        sliced = Partitioned(job.file, partitions)
-        job, parents = job._replace(file=sliced, names=sliced.names), sliced.parents
-    folder = publication.stage()
-    with Publication(folder / "variables", "variables") as variables:
-        writer.stage(job, variables, max_shard_size, mapper, parents)
-        variables.commit()
-    stale = ["variables" + suffix for suffix in writer.old_suffixes(model / "variables", "variables")]
-    _copy(model / "variables", folder / "variables", [*stale, state.STATE_FILE])
-    _copy(model, folder, ["variables", "fingerprint.pb"])  # The fingerprint hashes the old values.
-
-
-def _copy(source: Location, target: Location, skipped: Collection[str] = (), depth: int = 0) -> None:
     if depth > MAX_FOLDER_DEPTH:
         raise InvalidArgumentError("its folders nest too deeply; is a link circular?", path=str(source))
+    source.require_listable()
     target.make_dir()
     for name in source.children():
-        if name in skipped or is_leftover(name):
-            continue
-        if (source / name).is_dir():
-            _copy(source / name, target / name, depth=depth + 1)
-            continue
-        file = (source / name).open()
-        with (target / name).create() as sink:
-            for part in file.scan(0, file.size):
-                sink.write(part)
-        file.close()
+        if name in skipped and (source / name).is_dir() and (target / name).is_dir():
+            inner = target / name
+            _copy_folder(source / name, inner, replaced / name, inner.children(), depth + 1)
+        elif name not in skipped and not is_leftover(name):
+            _copy(source / name, (target / name).like(replaced / name), replaced / name, depth)
     target.sync_dir()
+
+
+def _pour(file: Location, sink: BinaryIO) -> None:
+    with closing(file.open()) as source:
+        for part in source.scan(0, source.size):
+            sink.write(part)

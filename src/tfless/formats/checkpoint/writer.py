@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from tfless.dtypes import VARIANT, DType
-from tfless.errors import Error
-from tfless.formats.base import Job
+from tfless.errors import AlreadyExistsError, DataLossError, Error, InvalidArgumentError
+from tfless.formats.base import Job, WriteOptions, Writer
 from tfless.formats.checkpoint import state
-from tfless.formats.checkpoint.files import base_name, data_file_name, in_folder, v2_files
+from tfless.formats.checkpoint.files import (
+    V2_SUFFIX,
+    at_prefix,
+    base_name,
+    data_file_name,
+    in_folder,
+    v2_files,
+)
 from tfless.formats.checkpoint.header import VERSION, to_key
+from tfless.formats.checkpoint.object_graph import GRAPH_KEY
+from tfless.formats.checkpoint.opening import open_checkpoint
+from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
 from tfless.formats.checkpoint.strings import encode_strings, encode_variants
 from tfless.formats.checkpoint.table import mask
 from tfless.formats.checkpoint.table_writer import build_table
@@ -24,109 +36,158 @@ from tfless.storage.publish import Publication
 from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.crc import combine, crc32c
 from tfless.tensors.file import TensorFile
-from tfless.tensors.pieces import Array, Spec
-from tfless.tensors.threads import Mapper
+from tfless.tensors.pieces import Array, Region, Spec
 
-FORMAT = "V2 checkpoint"
+_VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 MAX_SHARDS = 99_999  # File names have five digits.
 _CRC_FIELD = struct.Struct("<BI").pack
 
 Entry = tuple[bytes, bytes]
-Shard = tuple[int, Sequence[str], Location]
 
 
-def holds(dtype: DType) -> bool:
-    return dtype.enum is not None and dtype != "resource"
+class Shard(NamedTuple):
+    number: int
+    names: Sequence[str]
+    location: Location
 
 
-def accepts_name(name: str) -> bool:
-    """The empty key is the header's, and keys that start with NUL are slices'."""
-    return name >= "\1"
+class BundleWriter(Writer):
+    """What writing a checkpoint shares with writing a SavedModel's variables."""
+
+    main_suffix = ".index"
+    holds_quantized = True
+    can_shard = True
+    can_use_cluster = True
+    _partitions: Mapping[str, Sequence[Region]] = {}
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype.enum is not None and dtype != "resource"
+
+    def accepts_name(self, name: str) -> bool:
+        """The empty key is the header's, and keys that start with NUL are slices'."""
+        return name >= "\1"
+
+    def notes(self) -> list[str]:
+        return self.tensors.restore_notes()
+
+    def keep_slices_of(self, original: TensorFile, keys: Mapping[str, str]) -> None:
+        """Write each tensor in the slices that `original` has for it, under its name in `keys`."""
+        self._partitions = partitions_of(self.tensors, original, keys)
+
+    def stage_bundle(self, job: Job, publication: Publication) -> None:
+        """Write the data files, each as one task of the mapper, and then the index."""
+        parents: Sequence[Entry] = ()
+        if self._partitions:
+            sliced = Partitioned(job.file, job.names, self._partitions)
+            job, parents = job._replace(file=sliced, names=sliced.names), sliced.parents
+        mapper = self.options.mapper
+        jobs = job.shards(self.options.max_shard_size, MAX_SHARDS)
+        shards = [
+            Shard(number, part.names, publication.stage(data_file_name("", number, len(jobs))))
+            for number, part in enumerate(jobs)
+        ]
+        header = message_class("checkpoint", "BundleHeaderProto")(
+            num_shards=len(shards), version={"producer": VERSION}
+        )
+        entries = [(b"", header.SerializeToString()), *parents]
+        if mapper:
+            written = mapper(partial(_write_shard, job.file, None), shards)
+        else:
+            written = map(partial(_write_shard, job.file), [part.progress for part in jobs], shards)
+        for part, (shard_entries, checks) in zip(jobs, written, strict=True):
+            entries += shard_entries
+            job.checks.merge(checks)
+            if mapper and part.progress:
+                part.progress(part.nbytes, part.nbytes)
+        # A staged set with an index counts as whole after a crash, so its source must have passed by then.
+        job.checks.settle(mapper)
+        entries.sort()
+        with publication.stage(".index").create() as sink:
+            sink.write(build_table(entries))
+
+
+class CheckpointWriter(BundleWriter):
+    title = "V2 checkpoint"
+
+    def __init__(self, target: Location, tensors: TensorFile, options: WriteOptions) -> None:
+        super().__init__(target, tensors, options)
+        if suffix := V2_SUFFIX.search(target.name):
+            raise InvalidArgumentError(
+                f"give the checkpoint's prefix, without {suffix[0]}.", path=str(target)
+            )
+        self.keep_slices_of(*tensors.provenance())
+
+    def notes(self) -> list[str]:
+        notes = super().notes()
+        specs = self.tensors.specs()
+        if GRAPH_KEY not in specs and any(name.endswith(_VARIABLE_SUFFIX) for name in specs):
+            notes.append(
+                "The keys are a TF2 checkpoint's, but the source has no object graph, so a TF2 restore would "
+                "silently restore nothing. Edit the original checkpoint instead, with --values-from."
+            )
+        meta = self.folder / f"{self.prefix}.meta"
+        if meta.is_file() and not self._fits_old_graph():
+            notes.append(
+                f"{meta} is now stale: it is the graph of other tensors, and will not restore these. "
+                "Delete it, or write under another prefix."
+            )
+        return notes
+
+    def existing(self) -> list[str]:
+        return old_suffixes(self.folder, self.prefix)
+
+    def is_taken(self, existing: Sequence[str]) -> bool:
+        return bool(existing) or self.target.is_file()
+
+    def is_debris(self, suffix: str) -> bool:
+        return suffix.startswith(".data-")
+
+    def stage(self, job: Job, publication: Publication) -> None:
+        self.stage_bundle(job, publication)
+
+    def finish(self) -> list[str]:
+        note = write_state_file(self.folder, self.prefix)
+        return [note] if note else []
+
+    def _fits_old_graph(self) -> bool:
+        """Whether every tensor of the checkpoint that is replaced keeps its name, dtype and shape."""
+        files, new = at_prefix(self.folder, self.prefix), self.tensors.specs()
+        if files is None:
+            return False
+        try:
+            with open_checkpoint(files) as old:
+                return all(
+                    name in new and (new[name].dtype, new[name].shape) == (spec.dtype, spec.shape)
+                    for name, spec in old.specs().items()
+                )
+        except DataLossError:
+            return False
 
 
 def old_suffixes(folder: Location, name: str) -> list[str]:
     """The files of the checkpoint that is at this prefix now, V2 or V1, index first."""
     files = v2_files(folder, name)
-    names = [f"{name}.index"] * files.tables[0].is_file() + files.data_file_names()
+    names = [f"{name}.index"] if files.tables[0].is_file() else []
+    names += files.data_file_names()
     for other in in_folder(folder):
-        if base_name(other) == name and other.tables[0].name != f"{name}.index":
+        if base_name(other) == name and not other.is_v2:
             names += [table.name for table in other.tables if table.is_file()]
     return [found.removeprefix(name) for found in names]
-
-
-def plan_shards(job: Job, max_shard_size: int | None) -> list[list[str]]:
-    """Tensors are never cut, as TensorFlow cannot join the slices of every dtype."""
-    if max_shard_size is None:
-        return [list(job.names)]
-    shards: list[list[str]] = [[]]
-    size = 0
-    for name in job.names:
-        nbytes = job.file.spec(name).nbytes
-        if size and size + nbytes > max_shard_size and len(shards) < MAX_SHARDS:
-            shards.append([])
-            size = 0
-        shards[-1].append(name)
-        size += nbytes
-    return shards
-
-
-def stage(
-    job: Job,
-    publication: Publication,
-    max_shard_size: int | None,
-    mapper: Mapper | None,
-    parents: Sequence[Entry] = (),
-) -> None:
-    """Write the data files, each as one task of `mapper`, and then the index.
-
-    `parents` are the entries of partitioned tensors, whose slices are among the job's tensors.
-    """
-    planned = plan_shards(job, max_shard_size)
-    shards = [
-        (number, names, publication.stage(data_file_name("", number, len(planned))))
-        for number, names in enumerate(planned)
-    ]
-    sizes = [sum(job.file.spec(name).nbytes for name in names) if job.progress else 0 for names in planned]
-    done, total = 0, sum(sizes)
-
-    def progress(within_shard: int, _: int) -> None:
-        if job.progress:
-            job.progress(done + within_shard, total)
-
-    header = message_class("checkpoint", "BundleHeaderProto")(
-        num_shards=len(shards), version={"producer": VERSION}
-    )
-    entries = [(b"", header.SerializeToString()), *parents]
-    written = (mapper or map)(partial(_write_shard, job.file, None if mapper else progress), shards)
-    for (shard_entries, checks), size in zip(written, sizes, strict=True):
-        entries += shard_entries
-        job.checks.merge(checks)
-        done += size
-        progress(0, 0)
-    # A staged set with an index counts as whole after a crash, so its source must have passed by then.
-    job.checks.settle(mapper)
-    entries.sort()
-    with publication.stage(".index").create() as sink:
-        sink.write(build_table(entries))
 
 
 def write_state_file(folder: Location, name: str) -> str | None:
     """Make the folder loadable, unless it has another checkpoint. Returns a note if that matters."""
     location = folder / state.STATE_FILE
-    latest = None
     if location.is_file():
         try:
             path = state.read_state(location).model_checkpoint_path
         except Error:
             return None  # Some other file of that name.
         latest = state.resolve_nearby(folder, path) or state.resolve_absolute(folder, path)
-    if latest is not None:
-        is_ours = latest.canonical() == (folder.canonical(), name)
-        return (
-            None
-            if is_ours
-            else f"The folder's state file still names {latest}; open the new one by its prefix."
-        )
+        if latest is not None and latest.canonical() == (folder.canonical(), name):
+            return None
+        # Even if it names nothing that is here: a disk may be unmounted, or a download unfinished.
+        return f"The folder's state file still names {latest or repr(path)}; open the new one by its prefix."
     if name.encode(errors="replace").decode() != name:
         return None  # A state file holds only UTF-8, and a lone checkpoint opens without one.
     if (folder.name, name) == ("variables", "variables"):  # A SavedModel has no state file.
@@ -136,8 +197,8 @@ def write_state_file(folder: Location, name: str) -> str | None:
         )
     if location.is_dir() or any(other.name != name for other in in_folder(folder)):
         return None
-    with Publication(folder, state.STATE_FILE) as publication:
-        with publication.stage().create(exclusive=False) as sink:
+    with suppress(AlreadyExistsError), Publication(folder, state.STATE_FILE) as publication:
+        with publication.stage().create() as sink:
             sink.write(state.state_text(name))
         publication.commit()
     return None

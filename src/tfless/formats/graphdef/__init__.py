@@ -2,19 +2,14 @@
 
     SavedModel { meta_graphs: MetaGraphDef { graph_def: GraphDef { node, library { function { node_def }}}}}
 
-As tensors, a graph is its `Const` nodes. `tfless.graph` describes everything else.
+`tfless.graph` describes what they hold.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tfless.errors import Error
 from tfless.formats.graphdef.sniff import HEAD_BYTES, sniff, text_damage
 from tfless.storage.source import Source
-
-if TYPE_CHECKING:
-    from tfless.tensors.file import TensorFile
 
 
 def recognise(source: Source) -> bool:
@@ -24,14 +19,3 @@ def recognise(source: Source) -> bool:
     except Error:
         return False
     return bool(sniff(head) or text_damage(head))
-
-
-def open_constants(source: Source, *, verify: bool, force: bool) -> TensorFile:
-    """A graph's constants. Without `force`, a graph with variables is refused: they are its weights."""
-    from tfless.formats.graphdef.constants import Constants
-
-    try:
-        return Constants(source, verify, force)
-    except BaseException:
-        source.close()
-        raise

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from tfless.errors import Error
+from tfless.errors import DataLossError, Error
+from tfless.formats.base import Found, Options, find_file
 from tfless.formats.hlo.sniff import identify_dump
+from tfless.storage.location import Location
 from tfless.storage.source import Source
-
-if TYPE_CHECKING:
-    from tfless.tensors.file import TensorFile
+from tfless.tensors.stored import StoredFile
 
 
 def recognise(source: Source) -> bool:
     """Whether the file starts as a dump does. It may still turn out to be cut off."""
     try:
         return identify_dump(source) is not None
-    except Error:
+    except DataLossError:
         return False
 
 
-def open_dump(source: Source, *, verify: bool, padding: bool) -> TensorFile:
+def find(location: Location) -> Found | None:
+    return find_file(location, recognise)
+
+
+def open(found: Found, options: Options) -> StoredFile:
     """With `padding`, an array whose dynamic size the dump has lost is read up to its bounds."""
     from tfless.formats.hlo.file import DumpFile
 
+    source = found.main.open()
     try:
-        return DumpFile(source, verify=verify, padding=padding)
+        return DumpFile(source, verify=options.verify, padding=options.padding)
     except Error as error:
         source.close()
         raise error.about(path=source.name) from None
