@@ -9,6 +9,7 @@ from typing import Any
 
 from tfless import locate
 from tfless.formats.base import Options
+from tfless.formats.table import roles_from_names
 from tfless.storage.paths import PathLike, StorageOptions
 from tfless.tensors.file import TensorFile
 from tfless.tensors.stored import StoredFile
@@ -41,7 +42,18 @@ def open(
     ...     bias = weights["pooler/dense/bias"]
     """
     match = locate.find(path, storage_options, quest=locate.CONSTANTS if constants else locate.TENSORS)
-    return _open_match(match, Options(verify, constants, padding, dequantize))
+    file = _open_match(match, Options(verify, constants, padding, dequantize))
+    return _dequantized(file) if dequantize else file
+
+
+def _dequantized(file: TensorFile) -> TensorFile:
+    from tfless.tensors.quantization import dequantized
+
+    try:
+        return dequantized(file)
+    except BaseException:
+        file.close()
+        raise
 
 
 def _open_match(match: locate.Match, options: Options) -> StoredFile:
@@ -104,7 +116,7 @@ def as_file(
         return source
     from tfless.tensors.views import as_tensor_file
 
-    return as_tensor_file(source)
+    return as_tensor_file(source, roles_from_names)
 
 
 def take_open_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from typing import Any
 from tfless import locate
 from tfless.errors import InvalidArgumentError
 from tfless.formats.base import Job, WriteOptions, Writer
-from tfless.formats.table import format_to_write, written_suffixes
+from tfless.formats.table import format_to_write, roles_from_names, written_suffixes
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions, as_location
 from tfless.storage.publish import Publication, refuse_existing, refuse_replacing
 from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.file import TensorFile
+from tfless.tensors.quantization import with_scales
 from tfless.tensors.threads import Mapper
 from tfless.tensors.units import counted, some
 from tfless.tensors.views import as_tensor_file
@@ -68,9 +69,10 @@ def save(
         mapper: Runs the task of each V2 data file, on a cluster, say.
         storage_options: For a URL, the options of its fsspec file system.
     """
-    target, file = as_location(path, storage_options), as_tensor_file(tensors)
+    target, file = as_location(path, storage_options), as_tensor_file(tensors, roles_from_names)
     model = None if saved_model is None else locate.resolve(saved_model, storage_options)
     writer = _writer_for(target, file, WriteOptions(max_shard_size, mapper, overwrite, model))
+    writer.tensors = with_scales(writer.tensors, writer.holds)
     saved = _select(writer)
     old = _replaced(writer)
     if dry_run:

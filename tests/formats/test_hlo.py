@@ -11,7 +11,6 @@ import pytest
 import tfless
 from tfless.errors import DataLossError, Error, ResourceExhaustedError, TruncatedError, UnimplementedError
 from tfless.formats import hlo
-from tfless.formats.hlo.file import DumpFile
 from tfless.proto.schema import message_class
 from tfless.proto.wire import varint
 from tfless.storage.source import BytesSource
@@ -32,7 +31,7 @@ ARGUMENTS = {
 
 
 def opened(data, padding=False):
-    return DumpFile(BytesSource(data, "dump"), verify=True, padding=padding)
+    return hlo.open_dump(BytesSource(data, "dump"), verify=True, padding=padding)
 
 
 def build(name, **fields):

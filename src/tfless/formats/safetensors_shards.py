@@ -10,12 +10,13 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from functools import cached_property, partial
 
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, MissingFileError, ResourceExhaustedError, StorageError
 from tfless.formats import safetensors
 from tfless.formats.base import Found, Job, Options, WriteOptions, Writer
+from tfless.formats.checkpoint.name_roles import roles_from_names
 from tfless.formats.foreign import identify
 from tfless.formats.interrupted import interrupted_write
 from tfless.formats.safetensors import MAX_HEADER_BYTES, SafetensorsFile
@@ -24,6 +25,7 @@ from tfless.storage.publish import Publication, is_leftover, leftovers
 from tfless.storage.source import Source
 from tfless.tensors.file import TensorFile
 from tfless.tensors.pieces import Piece, Spec
+from tfless.tensors.roles import Roles
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import gather
 
@@ -148,6 +150,10 @@ class ShardedFile(StoredFile):
         except BaseException:
             self.close()
             raise
+
+    @cached_property
+    def roles(self) -> Roles:
+        return roles_from_names(self.intact_specs()[0])
 
     def survey(self) -> tuple[Iterable[str], list[Error]]:
         problems = []

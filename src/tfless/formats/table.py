@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
+
+from tfless.tensors.pieces import Spec
+from tfless.tensors.roles import Roles
 
 
 class Format(NamedTuple):
@@ -78,6 +81,12 @@ def format_to_write(name: str) -> Format:
 
 def folder_marks() -> list[str]:
     return [mark for row in FORMATS for mark in row.folder_marks]
+
+
+def roles_from_names(specs: Mapping[str, Spec]) -> Roles:
+    """A dict of arrays has no format, so its names are judged as a checkpoint's."""
+    roles: Roles = _imported("checkpoint.name_roles").roles_from_names(specs)
+    return roles
 
 
 def titles(formats: Iterable[Format] = FORMATS) -> str:

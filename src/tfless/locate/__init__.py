@@ -6,19 +6,21 @@ from contextlib import suppress
 from typing import Any
 
 from tfless.errors import DataLossError, EmptyFolderError, Error, UnimplementedError
-from tfless.formats.base import Found
+from tfless.formats.base import Found, Options
 from tfless.formats.table import FORMATS, folder_marks
 from tfless.locate.archives import enter_archives, only_model_in
 from tfless.locate.hints import foreign_folder, nothing_at
 from tfless.locate.search import CONSTANTS, GRAPH, TENSORS, Match, Quest, matches_in, search
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions, as_location
+from tfless.tensors.file import Description, TensorFile
 
 __all__ = [
     "CONSTANTS",
     "GRAPH",
     "TENSORS",
     "Match",
+    "describe",
     "find",
     "find_all",
     "find_graph",
@@ -66,6 +68,16 @@ def find_graph(path: PathLike, storage_options: StorageOptions = None) -> Locati
             path=str(match.found.location),
         )
     return match.found.main
+
+
+def describe(path: PathLike, storage_options: StorageOptions = None) -> Description | None:
+    """What `tfless graph` says of a model that is not a TensorFlow graph; None for one that is."""
+    match = find(path, storage_options, quest=GRAPH)
+    if hasattr(match.format.module, "find_graph"):
+        return None
+    file: TensorFile = match.format.module.open(match.found, Options())
+    with file:
+        return file.describe()
 
 
 def find_variables(location: Location) -> Found:

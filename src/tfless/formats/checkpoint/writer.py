@@ -21,7 +21,7 @@ from tfless.formats.checkpoint.files import (
     v2_files,
 )
 from tfless.formats.checkpoint.header import VERSION, to_key
-from tfless.formats.checkpoint.object_graph import GRAPH_KEY
+from tfless.formats.checkpoint.keys import GRAPH_KEY, VARIABLE_SUFFIX
 from tfless.formats.checkpoint.opening import open_checkpoint
 from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
 from tfless.formats.checkpoint.strings import encode_strings, encode_variants
@@ -38,7 +38,6 @@ from tfless.tensors.crc import combine, crc32c
 from tfless.tensors.file import TensorFile
 from tfless.tensors.pieces import Array, Region, Spec
 
-_VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 MAX_SHARDS = 99_999  # File names have five digits.
 _CRC_FIELD = struct.Struct("<BI").pack
 
@@ -120,7 +119,7 @@ class CheckpointWriter(BundleWriter):
     def notes(self) -> list[str]:
         notes = super().notes()
         specs = self.tensors.specs()
-        if GRAPH_KEY not in specs and any(name.endswith(_VARIABLE_SUFFIX) for name in specs):
+        if GRAPH_KEY not in specs and any(name.endswith(VARIABLE_SUFFIX) for name in specs):
             notes.append(
                 "The keys are a TF2 checkpoint's, but the source has no object graph, so a TF2 restore would "
                 "silently restore nothing. Edit the original checkpoint instead, with --values-from."

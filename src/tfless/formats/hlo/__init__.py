@@ -23,12 +23,15 @@ def find(location: Location) -> Found | None:
 
 
 def open(found: Found, options: Options) -> StoredFile:
+    return open_dump(found.main.open(), verify=options.verify, padding=options.padding)
+
+
+def open_dump(source: Source, *, verify: bool, padding: bool) -> StoredFile:
     """With `padding`, an array whose dynamic size the dump has lost is read up to its bounds."""
     from tfless.formats.hlo.file import DumpFile
 
-    source = found.main.open()
     try:
-        return DumpFile(source, verify=options.verify, padding=options.padding)
+        return DumpFile(source, verify=verify, padding=padding)
     except Error as error:
         source.close()
         raise error.about(path=source.name) from None
