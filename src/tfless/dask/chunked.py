@@ -15,11 +15,11 @@ from tfless import errors
 from tfless.api import Openable, opened
 from tfless.dask.pickling import Parcel, dump, load, new_key, pack
 from tfless.tensors.checksums import PendingChecks
+from tfless.tensors.derived import DerivedFile
 from tfless.tensors.file import TensorFile
 from tfless.tensors.lazy import LazyTensor
 from tfless.tensors.pieces import Array, Region, Shape, whole
 from tfless.tensors.stored import StoredFile
-from tfless.tensors.views import View
 
 
 def array(
@@ -90,8 +90,8 @@ def _as_array(file: TensorFile, name: str, chunk_size: int, file_key: str, parce
 
 def _stored_layout(file: TensorFile, name: str) -> tuple[list[Region], Shape, bool]:
     """The region of each piece, the axes from slowest to fastest, and whether there are checksums."""
-    while isinstance(file, View):
-        file, name = file.tensors[name][:2]
+    while isinstance(file, DerivedFile) and (source := file.laid_out_as(name)):
+        file, name = source
     shape = file.spec(name).shape
     order = tuple(range(len(shape)))
     if not isinstance(file, StoredFile) or 0 in shape:

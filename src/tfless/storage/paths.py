@@ -67,7 +67,7 @@ def _from_url(text: str, options: Mapping[str, Any]) -> Location:
 
         return _parse(url2pathname(text[len("file://") :].removeprefix("localhost")), None)
     from tfless.storage.remote import RemotePath, Store, missing_package
-    from tfless.storage.urls import parse_url
+    from tfless.storage.urls import HUB, parse_url
 
     url = parse_url(text)
     store: type[Store]
@@ -76,6 +76,8 @@ def _from_url(text: str, options: Mapping[str, Any]) -> Location:
 
         if url.is_web:
             from tfless.storage.web import WebStore as store
+        elif url.protocol == HUB and not url.chain:
+            from tfless.storage.hub import HubStore as store
         else:
             from tfless.storage.objects import ObjectStore as store
     except ImportError as error:
@@ -90,4 +92,5 @@ def _from_url(text: str, options: Mapping[str, Any]) -> Location:
 def _options_for(protocol: str, options: Mapping[str, Any], protocols: list[str]) -> dict[str, Any]:
     """A call may reach two stores, so options can be put under a protocol: `{"s3": {"anon": True}}`."""
     scoped = {key: value for key, value in options.items() if key in protocols and isinstance(value, Mapping)}
-    return {key: value for key, value in options.items() if key not in scoped} | {**scoped.get(protocol, {})}
+    shared = {key: value for key, value in options.items() if key not in scoped}
+    return {**shared, **scoped.get(protocol, {})}

@@ -6,12 +6,14 @@ the many questions asked in finding a checkpoint cost a request only once.
 
 from __future__ import annotations
 
+import hashlib
 import os
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 from tfless import errors
 from tfless.errors import Error, MissingFileError, PermissionDeniedError
@@ -31,11 +33,16 @@ _KEPT_SPANS = 16
 _SCAN_THREADS = 8
 _LIKELY_SIGNS = 2  # So many are looked for before a listing is.
 
+CONTENT_RANGE = re.compile(r"bytes (?:(?P<first>\d{1,20})-(?P<last>\d{1,20})|\*)/(?P<size>\d{1,20})")
 GIVE_CREDENTIALS = "Give credentials with --storage-option (storage_options=)"
 
 
 class Refused(PermissionDeniedError):
     """Access to one path was refused. Without the right to list, a store says so of missing files too."""
+
+
+class MissingStore(MissingFileError):
+    """Not one file but the whole store is missing, so it is no use to look for another."""
 
 
 class Store(ABC):
@@ -55,15 +62,25 @@ class Store(ABC):
         return type(self), (self.url, self.options, self.token), {"folder_signs": self.folder_signs}
 
     def file(self, path: str) -> RemoteFile:
-        return self._files.get(path) or self._files.setdefault(path, self._open(path))
+        files = self._files
+        if path not in files:
+            files.setdefault(path, self._open(path))  # Of two threads' files, one is kept.
+        return files[path]
 
     def is_file(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
         if path not in self._is_file and not self._is_file.get(folder):
             # What was typed without a suffix is nearly always a folder, and finding that out is not wasted.
-            is_bare = path == self.url.path and "." not in name
-            self._is_file[path] = not (is_bare and self._is_plainly_dir(path)) and self._probe(path)
+            if path == self.url.path and "." not in name and self._is_plainly_dir(path):
+                self._is_file[path] = False
+            else:
+                self._is_file[path] = self._probe(path)
         return self._is_file.get(path, False)
+
+    def require_access(self, place: RemotePath) -> None:
+        for path, refusal in self.refusals.items():
+            if path.startswith(place.bare_path):
+                raise PermissionDeniedError(refusal.reason, path=str(place))
 
     def listing(self, path: str) -> Mapping[str, bool]:
         """Each name in a folder, and whether it is a file."""
@@ -79,7 +96,8 @@ class Store(ABC):
         """Call the library, and put its failure in our words."""
         try:
             return request()
-        except Error:
+        except Error as error:
+            error.about(path=self.url.shown(path))
             raise
         except Exception as error:
             failure = self._translate(error).about(path=self.url.shown(path))
@@ -87,7 +105,8 @@ class Store(ABC):
 
     def detail(self, error: BaseException) -> str:
         """What the library said, without secrets."""
-        said = redact(str(error), self.url.user[:-1].split(":"), self.url.tail[1:], self.options)
+        name_and_password = self.url.user.removesuffix("@").split(":")
+        said = redact(str(error), name_and_password, self.url.tail.removeprefix("?"), self.options)
         return " ".join(said.split())[:300].rstrip(".") or type(error).__name__
 
     def create(self, path: str, exclusive: bool) -> AbstractContextManager[BinaryIO]:
@@ -109,6 +128,8 @@ class Store(ABC):
     def _or_absent(self, path: str, look: Callable[[], Result]) -> Result | None:
         try:
             return look()
+        except MissingStore:
+            raise
         except MissingFileError:
             return None
         except Refused as error:
@@ -164,16 +185,21 @@ class RemotePath(TreePath):
         return sorted(self.store.listing(self.bare_path))
 
     def require_access(self) -> None:
-        for path, refusal in self.store.refusals.items():
-            if path.startswith(self.bare_path):
-                raise PermissionDeniedError(refusal.reason, path=str(self))
+        self.store.require_access(self)
 
     def open(self) -> Source:
         return self.store.file(self.path)
 
     def stamp(self) -> Hashable | None:
         version = self.store.file(self.path).version()
-        return version and (self.address, version)
+        return (self.address, version) if version else None
+
+    def canonical(self) -> str:
+        """Places that differ only in their query are not the same, but the query may be secret."""
+        text = super().canonical()
+        if not self.store.url.query:
+            return text
+        return f"{hashlib.sha256(os.fsencode(self.store.url.query)).hexdigest()[:16]}+{text}"
 
     def create(self, *, exclusive: bool = True) -> AbstractContextManager[BinaryIO]:
         return self.store.create(self.path, exclusive)
@@ -183,6 +209,12 @@ class RemotePath(TreePath):
 
     def make_dir(self) -> None:
         self.store.make_dir(self.bare_path)
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    data: bytes
 
 
 class RemoteFile(Source):
@@ -198,7 +230,7 @@ class RemoteFile(Source):
         self.known_size = size
         self._store = store
         self._path = path
-        self._spans: tuple[tuple[int, bytes], ...] = ()
+        self._spans: tuple[_Span, ...] = ()
         self._measuring = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -238,12 +270,7 @@ class RemoteFile(Source):
             self.require(end)
         if (kept := self._kept(offset, end)) is not None:
             return bytes(kept)
-        start, ahead = offset, _FIRST_READ_AHEAD * bool(self._spans)
-        for first, data in self._spans:
-            if first <= offset <= first + len(data) + self.tuning.gap:
-                start, ahead = min(offset, first + len(data)), min(4 * len(data), self.tuning.request)
-        if self.known_size is not None:  # Footers are read backwards.
-            start = max(0, min(start, self.known_size - _FIRST_READ_AHEAD * bool(self._spans)))
+        start, ahead = self._widened(offset)
         data = self._keep(start, max(end - start, ahead))
         if start + len(data) < end:
             raise self._ends_before(end)
@@ -275,23 +302,36 @@ class RemoteFile(Source):
     def _fetch(self, offset: int, buffer: memoryview) -> int:
         """Fill a buffer that is not empty, and give the count, which is less only at the end of the file."""
 
+    def _widened(self, offset: int) -> tuple[int, int]:
+        """Where to start a fetch for `read`, and the least to fetch. A file's first fetch is exact."""
+        if not self._spans:
+            return offset, 0
+        start, ahead = offset, _FIRST_READ_AHEAD
+        for span in self._spans:
+            if span.start <= offset <= span.end + self.tuning.gap:
+                start, ahead = min(offset, span.end), min(4 * len(span.data), self.tuning.request)
+        if self.known_size is not None:  # Footers are read backwards.
+            start = max(0, min(start, self.known_size - _FIRST_READ_AHEAD))
+        return start, ahead
+
     def _ends_before(self, end: int) -> Error:
         self.require(end)
         return changed(self.name)
 
     def _kept(self, start: int, end: int) -> memoryview | None:
-        for first, data in self._spans:
-            if first <= start and end <= first + len(data):
-                return memoryview(data)[start - first : end - first]
+        for span in self._spans:
+            if span.start <= start and end <= span.end:
+                return memoryview(span.data)[start - span.start : end - span.start]
         return None
 
     def _keep(self, offset: int, most: int) -> bytes:
         if self.known_size is not None:
             most = min(most, self.known_size - offset)
         buffer = memoryview(bytearray(most))
-        data = bytes(buffer[: most and self._fetch(offset, buffer)])
-        spans = [*self._spans[1 - _KEPT_SPANS :], (offset, data)]
-        while sum(len(kept) for _, kept in spans) > self.tuning.task:
+        count = self._fetch(offset, buffer) if most else 0
+        data = bytes(buffer[:count])
+        spans = [*self._spans, _Span(offset, offset + count, data)][-_KEPT_SPANS:]
+        while sum(len(span.data) for span in spans) > self.tuning.task:
             del spans[0]
         self._spans = tuple(spans)
         return data

@@ -37,9 +37,12 @@ class TreePath(Location):
 
 def join(folder: str, relative: str) -> str:
     parts = folder.split("/") if folder else []
-    for part in (given := relative.split("/")):
+    given = relative.split("/")
+    for part in given:
         if part == "..":
             del parts[-1:]
         elif part not in ("", "."):
             parts.append(part)
-    return "/".join(parts) + "/" * (bool(parts) and given[-1] in ("", ".", ".."))
+    if parts and given[-1] in ("", ".", ".."):
+        parts.append("")  # It was spelled as a folder.
+    return "/".join(parts)

@@ -11,18 +11,21 @@ import re
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import aiohttp
-import yarl
-from aiohttp_retry import ExponentialRetry, RetryClient
 from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
 from tfless import errors
 from tfless.errors import Error
+from tfless.storage import http_client
+from tfless.storage.compressed import decompressed, is_compressed
+from tfless.storage.http_client import ATTEMPTS, BROKEN
+from tfless.storage.members import expansion_limit
 from tfless.storage.remote import (
+    CONTENT_RANGE,
     GIVE_CREDENTIALS,
     PEEK_BYTES,
     Refused,
@@ -34,12 +37,12 @@ from tfless.storage.remote import (
 from tfless.storage.scratch import Scratch
 from tfless.storage.source import changed
 
-ATTEMPTS = 4
 MAX_LISTING_BYTES = 4 << 20
-TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=30)
-_BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError)
-_RETRY = ExponentialRetry(ATTEMPTS, statuses={408, 429}, exceptions=set(_BROKEN))
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)")
+# How often a server that shows another version of an open file is asked again for the one that was opened.
+_VERSION_ATTEMPTS = 32
+_GZIP_CODINGS = {"gzip", "x-gzip"}
+# Other values name no coding: uploaders put "utf-8" or "aws-chunked" there, and the bytes are as they were.
+_CODINGS = _GZIP_CODINGS | {"deflate", "br", "zstd", "compress", "x-compress"}
 _LINK = re.compile(r"""href=(["'])(.*?)\1""", re.IGNORECASE)
 _PAGE = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head|pre>)", re.IGNORECASE)
 
@@ -57,23 +60,14 @@ class WebStore(Store):
         return result
 
     @asynccontextmanager
-    async def get(self, path: str, wanted: range | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def get(
+        self, path: str, wanted: range | None = None, *, decode: bool = False
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A reply with status 200, 206 or 416."""
-        filesystem = self._filesystem()
-        options = {"read_bufsize": 1 << 20} | filesystem.kwargs | {"auto_decompress": False}
-        if "timeout" not in filesystem.client_kwargs:
-            options.setdefault("timeout", TIMEOUT)
-        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
-        if wanted:
-            headers["Range"] = f"bytes={wanted.start}-{wanted.stop - 1}"
-        client = RetryClient(await filesystem.set_session(), retry_options=_RETRY)
-        async with client.get(
-            yarl.URL(self.url.full(path), encoded=True), headers=headers, **options
-        ) as reply:
+        async with http_client.get(self._filesystem(), self.url.full(path), wanted, decode=decode) as reply:
             if reply.status not in (200, 206, 416):
-                if (reply.content_length or 0) <= PEEK_BYTES:
-                    await reply.content.read(PEEK_BYTES)  # So that the connection can be used again.
-                raise self._bad_status(reply.status).about(path=self.url.shown(path))
+                await http_client.drain(reply)
+                raise self._bad_status(reply)
             yield reply
 
     def _filesystem(self) -> Any:
@@ -91,7 +85,7 @@ class WebStore(Store):
 
         async def fetch() -> bytes:
             page = b""
-            async with self.get(folder) as reply:
+            async with self.get(folder, decode=True) as reply:
                 while reply.content_type == "text/html" and len(page) < MAX_LISTING_BYTES:
                     if not (part := await reply.content.readany()):
                         break
@@ -106,14 +100,23 @@ class WebStore(Store):
                 names[name] = not inner.endswith("/")
         return names
 
-    def _bad_status(self, status: int) -> Error:
+    def _bad_status(self, reply: aiohttp.ClientResponse) -> Error:
+        status = reply.status
         if status in (404, 410):
             return errors.MissingFileError(f"no such file (HTTP {status}).")
-        if status >= 500 or status in _RETRY.statuses:
+        if http_client.is_transient(status):
+            wait = http_client.retry_after(reply)
+            if wait:
+                return errors.UnavailableError(
+                    f"the server is busy (HTTP {status}), and asks for a wait of {wait:,.0f} s. Try later."
+                )
             return unreachable(f"HTTP {status}")
-        advice = (
-            "A signed URL may have expired, or be for another file" if self.url.tail else GIVE_CREDENTIALS
-        )
+        if self.url.query:
+            advice = "A signed URL may have expired, or be for another file"
+        elif status in (401, 403, 407):
+            advice = GIVE_CREDENTIALS
+        else:
+            advice = "Check the URL"
         return Refused(f"the server refused access (HTTP {status}). {advice}.")
 
     def _translate(self, error: Exception) -> Error:
@@ -129,14 +132,21 @@ class WebStore(Store):
         )
 
 
+class _Version(NamedTuple):
+    etag: str | None
+    last_modified: str | None
+
+
 class WebFile(RemoteFile):
-    """If the server ignores Range, the file is downloaded once, to temporary space."""
+    """If the server ignores Range or compresses the file, it is downloaded once, to temporary space."""
 
     _store: WebStore
 
     def __init__(self, store: WebStore, path: str, size: int | None = None) -> None:
         super().__init__(store, path, size)
-        self._version: str | None = None
+        self._version: _Version | None = None
+        self._replicas: set[_Version] = set()  # What other servers at this address call that same version.
+        self._is_replaced = False
         self._is_redirected_to_folder = False
         self._copy: Scratch | None = None
         self._copying = threading.Lock()
@@ -149,7 +159,7 @@ class WebFile(RemoteFile):
 
     def version(self) -> Hashable | None:
         size = self.size
-        return self._version and (size, self._version)
+        return (size, self._version) if self._version else None
 
     def discard(self) -> None:
         super().discard()
@@ -161,12 +171,12 @@ class WebFile(RemoteFile):
         return self.known_size
 
     def _fetch(self, offset: int, buffer: memoryview) -> int:
-        if not (copy := self._copy):
+        copy = self._copy
+        if copy is None:
             count = self._store.run(self._path, lambda: self._fill(offset, buffer))
             if count is not None:
                 return count
-            with self._copying:
-                copy = self._copy = self._copy or self._store.run(self._path, self._download)
+            copy = self._whole_copy()
         buffer = buffer[: max(0, copy.size - offset)]
         if buffer:
             copy.read_into(offset, buffer)
@@ -177,7 +187,7 @@ class WebFile(RemoteFile):
         done = stalls = 0
         while done < len(buffer) and (self.known_size is None or offset + done < self.known_size):
             before = done
-            async with self._store.get(self._path, range(offset + done, offset + len(buffer))) as reply:
+            async with self._get(range(offset + done, offset + len(buffer))) as reply:
                 given = self._range_of(reply)
                 if given is None or (given and given.start != offset + done):
                     return None
@@ -186,49 +196,128 @@ class WebFile(RemoteFile):
                     while done < stop and (part := await reply.content.read(stop - done)):
                         buffer[done : done + len(part)] = part
                         done += len(part)
-                except _BROKEN:
+                except BROKEN:
                     pass
+            # "Past the end" may speak of compressed bytes without saying so. The first byte settles the size.
+            if not given and offset and await self._fill(0, memoryview(bytearray(1))) is None:
+                return None
             stalls = stalls + 1 if done == before else 0
             if stalls == ATTEMPTS:
-                raise unreachable("its replies stop early").about(path=self.name)
+                raise unreachable("its replies stop early")
         return done
 
-    async def _download(self) -> Scratch:
+    def _whole_copy(self) -> Scratch:
+        with self._copying:
+            if self._copy is None:
+                copy, is_gzipped = self._store.run(self._path, self._download)
+                if is_gzipped:
+                    copy = _gunzipped(copy)
+                self._note_size(copy.size)
+                self._copy = copy
+            return self._copy
+
+    async def _download(self) -> tuple[Scratch, bool]:
+        """The bytes as they were sent, and whether the server says that they are gzipped."""
         for attempts_left in reversed(range(ATTEMPTS)):
             copy = Scratch(self.name)
-            async with self._store.get(self._path) as reply:
+            async with self._get(None) as reply:
+                if reply.status != 200:
+                    raise unreachable("it sends other bytes than were asked for")
+                codings = _codings(reply)
+                if len(codings) > 1 or not _GZIP_CODINGS.issuperset(codings):
+                    raise errors.UnimplementedError(
+                        f"the server sends it with Content-Encoding: {', '.join(codings)}, though it was "
+                        "asked not to. Download it first, with curl --compressed."
+                    )
                 try:
                     async for part in reply.content.iter_any():
                         copy.append(part)
-                except _BROKEN:
+                except BROKEN:
                     if attempts_left:
                         continue
                     raise
-                if reply.status != 200:
-                    raise unreachable("it sends other bytes than were asked for").about(path=self.name)
-                self._note(reply, copy.size)
                 break
-        return copy
+        return copy, bool(codings)
+
+    @asynccontextmanager
+    async def _get(self, wanted: range | None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A reply from the version that was first seen: bytes of two versions must never be mixed.
+
+        Servers behind one address may each have their own ETag for one file. A replaced file looks the same,
+        except that its old ETag never comes back. So we ask until it does, and only then trust the others
+        that were written in the same second.
+        """
+        others: set[_Version] = set()
+        for _ in range(_VERSION_ATTEMPTS):
+            if self._is_replaced:
+                break
+            async with self._store.get(self._path, wanted) as reply:
+                version = _version_of(reply)
+                self._version = self._version or version
+                if version is None or self._is_first_version(version):
+                    if version and version.last_modified:
+                        self._replicas |= {it for it in others if it.last_modified == version.last_modified}
+                    yield reply
+                    return
+                others.add(version)
+                reply.close()  # A new connection may reach another server.
+        self._is_replaced = True
+        raise changed(self.name)
+
+    def _is_first_version(self, version: _Version) -> bool:
+        assert self._version
+        if version.etag and self._version.etag:
+            return version.etag == self._version.etag or version in self._replicas
+        return version.last_modified == self._version.last_modified
 
     def _range_of(self, reply: aiohttp.ClientResponse) -> range | None:
         """Which bytes of the file a reply holds; None if it does not say, or not how many the file has."""
         self._is_redirected_to_folder = reply.url.path.endswith("/")
+        if _codings(reply):
+            return None  # The range is one of the compressed bytes.
         if reply.status == 200:
             if reply.content_length is None or "Content-Range" in reply.headers:
                 return None
-            self._note(reply, reply.content_length)
+            self._note_size(reply.content_length)
             return range(reply.content_length)
-        found = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
-        if not found:
+        stated = CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+        if not stated:
             return None
-        self._note(reply, int(found[3]))
-        given = range(int(found[1]), int(found[2]) + 1) if found[1] else range(0)
-        return given if not given or reply.content_length in (None, len(given)) else None
+        size = int(stated["size"])
+        if stated["first"] is not None or not size:
+            self._note_size(size)
+        if stated["first"] is None:
+            return range(0)
+        given = range(int(stated["first"]), int(stated["last"]) + 1)
+        return given if reply.content_length in (None, len(given)) else None
 
-    def _note(self, reply: aiohttp.ClientResponse, size: int) -> None:
-        """Bytes of two versions of a file must never be mixed."""
-        version = reply.headers.get("ETag", "").removeprefix("W/") or reply.headers.get("Last-Modified")
-        version = None if reply.status == 416 else version
-        if self.known_size not in (None, size) or (version and self._version not in (None, version)):
+    def _note_size(self, size: int) -> None:
+        if self.known_size not in (None, size):
             raise changed(self.name)
-        self.known_size, self._version = size, version or self._version
+        self.known_size = size
+
+
+def _version_of(reply: aiohttp.ClientResponse) -> _Version | None:
+    etag = reply.headers.get("ETag", "").removeprefix("W/")
+    last_modified = reply.headers.get("Last-Modified")
+    if reply.status == 416 or not (etag or last_modified):
+        return None
+    return _Version(etag or None, last_modified)
+
+
+def _codings(reply: aiohttp.ClientResponse) -> list[str]:
+    stated = ",".join(reply.headers.getall("Content-Encoding", [])).lower().split(",")
+    return [name.strip() for name in stated if name.strip() in _CODINGS]
+
+
+def _gunzipped(packed: Scratch) -> Scratch:
+    if not is_compressed(packed.head(8)):
+        raise errors.StorageError("the server says that it sends gzip, but it does not.", path=packed.name)
+    limit = expansion_limit(packed.size)
+    plain = Scratch(packed.name)
+    for part in decompressed(packed, "server's gzip stream"):
+        if plain.size + len(part) > limit:
+            reason = f"the server's gzip stream expands past the limit of {limit:,} bytes. Download it first."
+            raise errors.ResourceExhaustedError(reason, path=packed.name)
+        plain.append(part)
+    return plain
