@@ -1,4 +1,4 @@
-"""The Hugging Face Hub. Its API has a tight rate limit, so it is asked about folders and never about reads."""
+"""The Hugging Face Hub. Its API has a tight rate limit, so it is asked about folders, never about reads."""
 
 from __future__ import annotations
 
