@@ -37,7 +37,8 @@ def test_means_in_float64(tmp_path):
 
 
 def test_the_object_graph_is_kept(tmp_path):
-    tfless.average([CHECKPOINTS / "objects"] * 2, tmp_path / "mean")
+    tfless.convert(CHECKPOINTS / "objects", tmp_path / "copy")
+    tfless.average([tmp_path / "copy", CHECKPOINTS / "objects"], tmp_path / "mean")
     assert_same(tfless.load(tmp_path / "mean"), tfless.load(CHECKPOINTS / "objects"))
 
 

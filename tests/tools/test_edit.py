@@ -92,7 +92,7 @@ def test_readable_names_are_unique():
 
 
 def test_replace_and_transform(tmp_path):
-    edits = {"replace": {"global_step": 0}, "transform": {"model/wte": np.transpose}, "cast": "float64"}
+    edits = {"replace": {"global_step": 0}, "transform": {"^model/wte": np.transpose}, "cast": "float64"}
     tfless.save(tmp_path / "a.npz", tfless.edit(GPT, **edits))
     saved = np.load(tmp_path / "a.npz")
     assert same(saved["model/wte"], tfless.load(GPT)["model/wte"].T.astype(np.float64))
@@ -204,7 +204,7 @@ def test_opening_options_reach_the_source(tmp_path):
     model = bundle(tmp_path / "m", {"a": np.uint8([1])})
     patch(f"{model}.data-00000-of-00001", 0, 2)
     tfless.convert(model, tmp_path / "a.npz", verify=False)
-    tfless.average([model], tmp_path / "b.npz", verify=False)
+    tfless.average([{"a": np.uint8([0])}, model], tmp_path / "b.npz", verify=False)
     found = tfless.edit(model, verify=False), np.load(tmp_path / "a.npz"), np.load(tmp_path / "b.npz")
     assert [tensors["a"][0] for tensors in found] == [3, 3, 3]
 

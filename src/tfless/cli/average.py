@@ -4,15 +4,20 @@ from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 
 from tfless.cli import options
+from tfless.cli.convert import DESTINATION_HELP
 from tfless.cli.output import FINE, progress_bar, say_json
 from tfless.tools.average import average
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "sources", nargs="+", metavar="source", help="files with the same names, dtypes and shapes"
+        "sources",
+        nargs="+",
+        metavar="source",
+        help="checkpoints with the same names, dtypes and shapes; a folder of them; or a quoted pattern",
     )
-    parser.add_argument("-o", "--output", required=True, help="a .safetensors or .npz file, or a V2 prefix")
+    parser.add_argument("-o", "--output", required=True, help=DESTINATION_HELP)
+    parser.add_argument("--last", type=int, metavar="N", help="take only the latest N of a folder or pattern")
     options.add_writing(parser)
     options.add_reading(parser)
     options.add_scheduler(parser)
@@ -20,10 +25,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     with ExitStack() as stack:
-        files = [stack.enter_context(options.open_path(args, path)) for path in args.sources]
-        progress = stack.enter_context(progress_bar("average"))
-        mapper = stack.enter_context(options.mapper(args))
-        saved = average(files, args.output, progress=progress, mapper=mapper, **options.save_options(args))
+        saved = average(
+            args.sources,
+            args.output,
+            last=args.last,
+            progress=stack.enter_context(progress_bar("average")),
+            mapper=stack.enter_context(options.mapper(args)),
+            **options.open_options(args) | options.save_options(args),
+        )
     if args.json:
         say_json(vars(saved) | {"dry_run": args.dry_run})
     else:

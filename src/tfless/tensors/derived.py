@@ -62,6 +62,11 @@ def borrowed(file: TensorFile, name: str) -> Derived:
     return Derived(file.spec(name), (Input(file, name),))
 
 
+def same_regions(count: int, region: Region) -> list[Region]:
+    """`regions` for an element-wise function of `count` inputs, once that is bound."""
+    return [region] * count
+
+
 class DerivedFile(TensorFile):
     """Reads on demand from the files of its inputs, which must stay open."""
 

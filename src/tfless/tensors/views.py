@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfless import dtypes
-from tfless.errors import Error, InvalidTypeError
+from tfless.errors import Error, InvalidArgumentError, InvalidTypeError
 from tfless.proto.variant import Variant
 from tfless.tensors.checksums import PendingChecks
-from tfless.tensors.derived import Derived, DerivedFile, borrowed
+from tfless.tensors.derived import Derived, DerivedFile, Input, borrowed, same_regions
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.frameworks import from_framework
 from tfless.tensors.lazy import LazyTensor
@@ -152,6 +153,50 @@ def as_tensor_file(tensors: Mapping[str, Any], classify: Classify | None = None)
     arrays = ArrayFile({name: value for name, value in tensors.items() if type(value) is not LazyTensor})
     lazy = {name: arrays.lazy(name) if name in arrays else value for name, value in tensors.items()}
     return _Dict({name: borrowed(tensor.file, tensor.name) for name, tensor in lazy.items()}, classify)
+
+
+def derive(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    *,
+    shape: Iterable[int],
+    dtype: object,
+    elementwise: bool = False,
+) -> LazyTensor:
+    """A lazy tensor that is computed from others when it is read. It goes wherever an array does in a save.
+
+    Args:
+        function: Takes an array for each input, and returns the result.
+        inputs: Lazy tensors, as from `file.lazy(name)`, or arrays. Their files must stay open.
+        shape: The result's, which is checked.
+        dtype: Likewise.
+        elementwise: The inputs have the result's shape, and each element depends only on those in its
+            place. A large tensor is then computed a part at a time.
+
+    >>> derive(np.add, [np.ones(2), np.ones(2)], shape=[2], dtype="float64")[...]
+    array([2., 2.])
+    """
+    if not callable(function) or not isinstance(inputs, list | tuple):
+        raise InvalidTypeError("give derive a function, and a list of its inputs.")
+    try:
+        dims = [operator.index(size) for size in shape]
+    except TypeError:
+        raise InvalidTypeError(f"a shape is a list of integers, not {shape!r}.") from None
+    if min(dims, default=0) < 0:
+        raise InvalidArgumentError(f"the shape {dims} has a negative size.")
+    spec = make_spec(dtypes.as_dtype(dtype), dims)
+    file = as_tensor_file({str(position): value for position, value in enumerate(inputs)})
+    sources = [Input(file, str(position)) for position in range(len(inputs))]
+    if elementwise and any(file.spec(source.name).shape != spec.shape for source in sources):
+        raise InvalidArgumentError(f"an element-wise tensor's inputs must all have its shape, {dims}.")
+    regions = partial(same_regions, len(sources)) if elementwise else None
+    tensor = Derived(spec, sources, partial(_call_on_copies, function), regions)
+    name = getattr(function, "__name__", "derived")
+    return DerivedFile("", {name: tensor}).lazy(name)
+
+
+def _call_on_copies(function: Callable[..., Any], *arrays: Array) -> Array:
+    return as_tensor(function(*map(np.copy, arrays)))[0]  # A user's function may work in place.
 
 
 def as_tensor(value: Any) -> tuple[Array, Spec]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +16,15 @@ from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import InvalidArgumentError, InvalidTypeError
 from tfless.tensors.checksums import PendingChecks
+from tfless.tensors.derived import Bulk
 from tfless.tensors.pieces import Array
+from tfless.tools import rounding
 
 # float8_e8m0fnu is only an exponent: it has no sign and no zero.
 _TARGETS = [dtype for dtype in dtypes.ALL if dtype.is_floating and dtype != "float8_e8m0fnu"]
 _SHORT_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_BLOCK = 1 << 17  # Values that stay in the processor's cache through all the steps.
+_JOINED_BELOW = 1 << 15  # Copying a tensor of fewer values costs less than casting it alone.
 
 
 def cast_target(value: object) -> DType:
@@ -34,38 +41,116 @@ def cast_target(value: object) -> DType:
     )
 
 
+class BulkCast(Bulk):
+    """Casts any number of tensors. `advice` ends the error for a value that does not fit."""
+
+    def __init__(
+        self, target: DType, path: str, advice: str = "Cast to a wider type, or leave it out with --exclude."
+    ) -> None:
+        self.target = target
+        self._path = path
+        self._advice = advice
+
+    def compute(
+        self, names: Sequence[str], read: Callable[[int], list[Array]], checks: PendingChecks
+    ) -> list[Array]:
+        arrays = read(0)
+        groups = []
+        small: dict[np.dtype[Any], list[int]] = defaultdict(list)
+        for index, array in enumerate(arrays):
+            if array.size < _JOINED_BELOW:
+                small[array.dtype].append(index)
+            else:
+                groups.append([index])
+        results: list[Any] = [None] * len(arrays)
+        for group in (*groups, *small.values()):
+            cast = self.together([names[at] for at in group], [arrays[at] for at in group], checks)
+            for index, array in zip(group, cast, strict=True):
+                results[index] = array
+        return results
+
+    def together(self, names: list[str], arrays: list[Array], checks: PendingChecks) -> list[Array]:
+        """Cast arrays of one dtype as if they were one."""
+        values = arrays[0].reshape(-1) if len(arrays) == 1 else np.concatenate(arrays, axis=None)
+        ends = list(accumulate(array.size for array in arrays))
+        result = np.empty(arrays[0].shape if len(arrays) == 1 else values.shape, self.target.numpy)
+        flat = result.reshape(-1)
+        for start in range(0, len(values), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            try:
+                flushed = _cast_block(values[block], self.target, flat[block])
+            except _UnfitError as unfit:
+                name = names[np.searchsorted(ends, start + unfit.position, "right")]
+                raise InvalidArgumentError(f"{unfit}. {self._advice}", path=self._path, tensor=name) from None
+            if len(flushed):
+                counts = np.bincount(np.searchsorted(ends, start + flushed, "right"))
+                for index in np.flatnonzero(counts):
+                    checks.flushed[names[index]] += int(counts[index])
+        if len(arrays) == 1:
+            return [result]
+        return [flat[end - it.size : end].reshape(it.shape) for it, end in zip(arrays, ends, strict=True)]
+
+
 @dataclass
 class Cast:
+    """Casts one tensor."""
+
     target: DType
     path: str
     name: str
 
     def __call__(self, array: Array, checks: PendingChecks) -> Array:
-        largest, vanishing, keeps_nan, keeps_inf = _limits(self.target)
-        with np.errstate(all="ignore"):
-            wide = array if array.itemsize > 2 else array.astype(np.float32)
-            sizes = np.abs(wide).reshape(-1)
-            peak = float(sizes.max(initial=0))
-            if not math.isfinite(peak):
-                if not keeps_nan and math.isnan(peak):
-                    raise self._refuse("it has NaNs, which {} cannot hold")
-                if not keeps_inf and np.isinf(sizes).any():
-                    raise self._refuse("it has infinities, which {} cannot hold")
-                peak = float(sizes[np.isfinite(sizes)].max(initial=0))
-            if peak > largest:
-                raise self._refuse(f"it has a value of size {peak:g}, and {{}} reaches only {largest:g}")
-            tiny = np.count_nonzero(sizes <= vanishing)
-            checks.flushed[self.name] += int(tiny and tiny - np.count_nonzero(sizes == 0))
-            return wide.astype(self.target.numpy, order="C")
+        return BulkCast(self.target, self.path).together([self.name], [array], checks)[0]
 
-    def _refuse(self, reason: str) -> InvalidArgumentError:
-        reason = reason.format(self.target.name) + ". Cast to a wider type, or leave it out with --exclude."
-        return InvalidArgumentError(reason, path=self.path, tensor=self.name)
+
+class _UnfitError(Exception):
+    def __init__(self, reason: str, position: Any) -> None:
+        super().__init__(reason)
+        self.position = int(position)
+
+
+class _Limits(NamedTuple):
+    largest: float
+    vanishing: float  # The largest value that rounds to zero.
+    keeps_nan: bool
+    keeps_inf: bool
+
+
+def _cast_block(values: Array, target: DType, out: Array) -> Array:
+    """Fill `out`. Returns the positions of the values that became zero."""
+    limits = _limits(target)
+    with np.errstate(all="ignore"):
+        wide = np.ascontiguousarray(values, np.float64 if values.itemsize > 4 else np.float32)
+        sizes = np.abs(wide)
+        is_ordinary = float(sizes.max()) <= limits.largest  # Not so for a NaN.
+        if not is_ordinary:
+            _require_fit(sizes, target)
+        flushed = np.empty(0, np.intp)
+        if not float(sizes.min()) > limits.vanishing:
+            flushed = np.flatnonzero((sizes <= limits.vanishing) & (sizes > 0))
+        if is_ordinary and wide.itemsize == 4 and target.name in rounding.BY_TARGET:
+            rounded = rounding.BY_TARGET[target.name](wide.view(np.uint32), sizes.view(np.uint32))
+            np.copyto(out.view(np.uint16), rounded, "unsafe")
+        else:
+            np.copyto(out, wide, "unsafe")
+    return flushed
+
+
+def _require_fit(sizes: Array, target: DType) -> None:
+    limits = _limits(target)
+    if not limits.keeps_nan and np.isnan(sizes).any():
+        raise _UnfitError(f"it has NaNs, which {target.name} cannot hold", np.isnan(sizes).argmax())
+    if not limits.keeps_inf and np.isinf(sizes).any():
+        raise _UnfitError(f"it has infinities, which {target.name} cannot hold", np.isinf(sizes).argmax())
+    finite = np.where(np.isfinite(sizes), sizes, 0)
+    peak = float(finite.max())
+    if peak > limits.largest:
+        reason = f"it has a value of size {peak:g}, and {target.name} reaches only {limits.largest:g}"
+        raise _UnfitError(reason, finite.argmax())
 
 
 @cache
-def _limits(dtype: DType) -> tuple[float, float, bool, bool]:
-    """The largest value, the largest that rounds to zero, and whether NaN and Inf survive."""
+def _limits(dtype: DType) -> _Limits:
     finfo: Any = np.finfo
     if dtype.is_ml_dtype:
         import ml_dtypes
@@ -73,4 +158,4 @@ def _limits(dtype: DType) -> tuple[float, float, bool, bool]:
         finfo = ml_dtypes.finfo
     info = finfo(dtype.numpy)
     nan, inf = np.array([math.nan, math.inf], np.float32).astype(dtype.numpy).astype(np.float32).tolist()
-    return float(info.max), float(info.smallest_subnormal) / 2, math.isnan(nan), math.isinf(inf)
+    return _Limits(float(info.max), float(info.smallest_subnormal) / 2, math.isnan(nan), math.isinf(inf))

@@ -103,9 +103,9 @@ class Variables:
             return None
         slash = text.find("/")
         while slash >= 0:
-            if slash in self._lengths and text[:slash] in self._names:
-                if f"{text[:slash]}/part_{part[1]}".endswith(text[slash + 1 :]):
-                    return text[:slash]
+            is_variable = slash in self._lengths and text[:slash] in self._names
+            if is_variable and f"{text[:slash]}/part_{part[1]}".endswith(text[slash + 1 :]):
+                return text[:slash]
             slash = text.find("/", slash + 1)
         return None
 

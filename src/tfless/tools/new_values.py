@@ -1,0 +1,259 @@
+"""Edits that bring new values: replacing, transforming and adding tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tfless.dtypes import DType
+from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, did_you_mean
+from tfless.tensors.derived import Derived, DerivedFile, Input, borrowed, same_regions
+from tfless.tensors.file import TensorFile
+from tfless.tensors.pieces import Array, Spec, make_spec
+from tfless.tensors.units import some
+from tfless.tensors.views import ArrayFile, as_tensor
+from tfless.tools.cast import BulkCast
+from tfless.tools.edited import Draft, require_unquantized
+from tfless.tools.naming import compile_patterns, matching, readable_names
+from tfless.tools.training_state import described, require_true_order
+
+Transforms = Mapping[str, Callable[[Array], Any]]
+
+_KEPT_TRANSFORM_BYTES = 64 << 20
+
+
+def replace_values(draft: Draft, values: TensorFile, resize: bool, untyped: Collection[str]) -> None:
+    """`untyped` are the names whose values were Python numbers, which have no dtype to disagree with."""
+    given = _keys_of(draft, [name for name in values if name not in draft.source.index_names])
+    casts: dict[DType, BulkCast] = {}
+    for key, name in given.items():
+        old, new = draft.source.spec(key), values.spec(name)
+        draft.how[key].append("new values")
+        if new.shape != old.shape:
+            if not resize:
+                raise _other_shape(draft, key, old, new)
+            draft.how[key].append(f"shape {list(old.shape)} to {list(new.shape)}")
+        tensor = borrowed(values, name)
+        is_widened = _follow_quantization(draft, key, Input(values, name))
+        if new.dtype is not old.dtype and not is_widened:
+            compute = _conversion(draft, key, new.dtype, name in untyped, casts)
+            regions = None if isinstance(compute, BulkCast) else partial(same_regions, 1)
+            tensor = Derived(make_spec(old.dtype, new.shape), tensor.inputs, compute, regions)
+            if name not in untyped:
+                draft.how[key].append(f"given as {new.dtype.name} and cast to {old.dtype.name}")
+        draft.tensors[key] = tensor
+    draft.rewritten.update(given)
+    if given:
+        _replace_averages(draft, given.keys())
+
+
+def _keys_of(draft: Draft, names: Sequence[str]) -> dict[str, str]:
+    """The key of each name. One that the edit does not use may be a key, a variable's name or a path."""
+    keys = {name: key for key, name in draft.names.items()}
+    if not keys.keys() >= set(names):
+        for naming in ("key", "variable", "path"):
+            others = readable_names(draft.source, naming)
+            keys = {others[key]: key for key in draft.names} | keys
+    given: dict[str, str] = {}
+    for name in names:
+        if name not in keys:
+            reason = f"there is no such tensor to change.{did_you_mean(name, keys)} To add one, use --add."
+            raise InvalidArgumentError(reason, path=draft.source.path, tensor=name)
+        if given.setdefault(keys[name], name) != name:
+            reason = f"it is given new values twice, as {given[keys[name]]!r} and as {name!r}."
+            raise InvalidArgumentError(reason, path=draft.source.path, tensor=keys[name])
+    return given
+
+
+def _other_shape(draft: Draft, key: str, old: Spec, new: Spec) -> Error:
+    hint = " Is it transposed?" if sorted(new.shape) == sorted(old.shape) else ""
+    return InvalidArgumentError(
+        f"its shape is {list(old.shape)}, but its new value's is {list(new.shape)}.{hint} To change the "
+        "shape, add --resize (resize=True).",
+        path=draft.source.path,
+        tensor=draft.names[key],
+    )
+
+
+def _follow_quantization(draft: Draft, key: str, value: Input) -> bool:
+    """Record what the new integers stand for. Returns whether floats take the place of integers."""
+    old, new = draft.source.spec(key), value.file.spec(value.name)
+    if old.dtype.is_floating or draft.source.quantization(key) is None:
+        require_unquantized(value.file, value.name)
+        return False
+    if new.dtype.is_floating or value.file.quantization(value.name) is not None:
+        draft.quantized_as[key] = value
+        return True
+    if (new.dtype, new.shape) != (old.dtype, old.shape):
+        require_unquantized(draft.source, key)
+    return False
+
+
+def _conversion(
+    draft: Draft, key: str, given: DType, is_untyped: bool, casts: dict[DType, BulkCast]
+) -> BulkCast | Callable[[Array], Array]:
+    wanted = draft.source.spec(key).dtype
+    if wanted.is_floating and (given.is_floating or (is_untyped and given.is_integer)):
+        advice = "A new value takes the dtype of the one that it replaces."
+        return casts.setdefault(wanted, BulkCast(wanted, draft.source.path, advice))
+    if wanted.kind in "iuq" and given.kind in "iuq":
+        return partial(_same_integers, wanted)
+    if wanted.is_complex and (given.is_complex or (is_untyped and given.is_numeric)):
+        return partial(_finite_complex, wanted)
+    raise InvalidArgumentError(
+        f"it is {wanted.name}, but its new value is {given.name}. Convert the value first; to change the "
+        "tensor's dtype, use `transform`.",
+        path=draft.source.path,
+        tensor=draft.names[key],
+    )
+
+
+def _same_integers(dtype: DType, array: Array) -> Array:
+    result = array.astype(dtype.numpy)
+    if not np.array_equal(result.astype(array.dtype), array) or ((result < 0) != (array < 0)).any():
+        raise InvalidArgumentError(f"its new values do not all fit its dtype, {dtype.name}.")
+    return result
+
+
+def _finite_complex(dtype: DType, array: Array) -> Array:
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype.numpy)
+    except FloatingPointError:
+        raise InvalidArgumentError(f"its new values do not all fit its dtype, {dtype.name}.") from None
+
+
+def _replace_averages(draft: Draft, given: Collection[str]) -> None:
+    """Left alone, an average would bring the old value back with the next --use-ema."""
+    file, roles = draft.source, draft.source.roles
+    averages = [key for key in draft.names if roles.of(key) == "ema" and key not in given]
+    shapes = {file.spec(key).shape for key in given if roles.of(key) == "weight"}
+    if unpaired := [key for key in averages if key not in roles.averages and file.spec(key).shape in shapes]:
+        raise InvalidArgumentError(
+            f"a replaced weight's moving average takes its new value too, but the file does not show whose "
+            f"these are: {described(file, unpaired)}. Give them values, or drop them with --exclude.",
+            path=file.path,
+        )
+    followers = [key for key in averages if roles.averages.get(key) in given]
+    require_true_order(file, followers)
+    for key in followers:
+        weight, dtype = roles.averages[key], file.spec(key).dtype
+        tensor = draft.tensors[weight]
+        if tensor.spec.dtype is not dtype:
+            tensor = Derived(make_spec(dtype, tensor.spec.shape), tensor.inputs, BulkCast(dtype, file.path))
+        draft.tensors[key] = tensor
+        draft.how[key].append(f"new values of {draft.names[weight]}")
+    draft.rewritten.update(followers)
+    if followers:
+        names = [draft.names[key] for key in followers]
+        draft.notes.append(f"Moving averages took their weights' new values too: {some(names)}.")
+    doubtful = [key for key, weight in roles.lookalikes.items() if weight in given and key not in given]
+    if names := [draft.names[key] for key in doubtful if key in draft.names]:
+        draft.notes.append(
+            f"These may be averages of replaced weights, and keep their values: {some(names)}."
+        )
+
+
+def transform_values(draft: Draft, transforms: Transforms) -> None:
+    """Only a call tells a result's Spec. The first results are kept, and the rest computed again."""
+    if not isinstance(transforms, Mapping) or not all(map(callable, transforms.values())):
+        raise InvalidTypeError("give transform as {name or pattern: function}.")
+    keys = {name: key for key, name in draft.names.items()}
+    functions = defaultdict(list)
+    for wanted, function in transforms.items():
+        if wanted in keys:
+            chosen = [keys[wanted]]
+        else:
+            chosen = matching(draft.source, draft.names, compile_patterns([wanted])[0])
+        for key in chosen:
+            functions[key].append(function)
+
+    before = DerivedFile(draft.source.path, {draft.names[key]: draft.tensors[key] for key in functions})
+    room = _KEPT_TRANSFORM_BYTES
+    for key, chain in functions.items():
+        name = draft.names[key]
+        old = before.spec(name)
+        require_unquantized(*(draft.quantized_as.get(key) or Input(draft.source, key)))
+        try:
+            array, spec = _apply(chain, before[name])
+        except Error as error:
+            raise error.about(path=before.path, tensor=name) from None
+        if old.dtype.is_quantized and array.dtype == old.dtype.numpy:
+            spec = spec._replace(dtype=old.dtype)
+        room -= spec.nbytes
+        if room >= 0:
+            draft.tensors[key] = Derived(spec, [Input(ArrayFile({name: array}), name)])
+        else:
+            draft.tensors[key] = Derived(spec, [Input(before, name)], partial(_apply_to_copy, chain))
+        draft.how[key].append("new values")
+        if spec.shape != old.shape:
+            draft.how[key].append(f"shape {list(old.shape)} to {list(spec.shape)}")
+    draft.rewritten.update(functions)
+    averages = draft.source.roles.averages
+    behind = [key for key, weight in averages.items() if weight in functions and key not in functions]
+    if names := [draft.names[key] for key in behind if key in draft.names]:
+        draft.notes.append(f"These moving averages were not transformed with their weights: {some(names)}.")
+
+
+def _apply(functions: Sequence[Callable[[Array], Any]], array: Array) -> tuple[Array, Spec]:
+    for function in functions:
+        result = function(array)
+        if result is None:
+            raise InvalidTypeError("its transform returned None. It must return the new value.")
+        array, spec = as_tensor(result)
+    return array, spec
+
+
+def _apply_to_copy(functions: Sequence[Callable[[Array], Any]], array: Array) -> Array:
+    return _apply(functions, array.copy())[0]  # A user's function may work in place.
+
+
+def require_fitting_state(draft: Draft) -> None:
+    """Refuse to write a weight in a new shape beside slots or an average in the old one."""
+    file = draft.source
+    reshaped = {key for key in draft.rewritten if draft.tensors[key].spec.shape != file.spec(key).shape}
+    if not reshaped:
+        return
+    roles = file.roles
+    reshaped = {key for key in reshaped if roles.of(key) == "weight" and key not in roles.lookalikes}
+    old_shapes = {file.spec(key).shape for key in reshaped} - {()}
+    stale = []
+    for key, name in draft.names.items():
+        is_state = roles.of(key) in ("optimizer", "ema") or key in roles.lookalikes
+        shape = file.spec(key).shape
+        if not is_state or draft.tensors[key].spec.shape != shape:
+            continue
+        weight = roles.slots.get(key) or roles.averages.get(key) or roles.lookalikes.get(key)
+        if weight is None:
+            is_stale = shape in old_shapes and key not in draft.rewritten
+        else:
+            is_stale = weight in reshaped and (key not in draft.rewritten or shape == file.spec(weight).shape)
+        if is_stale:
+            stale.append(name)
+    if stale:
+        weights = sorted(draft.names[key] for key in reshaped)
+        raise InvalidArgumentError(
+            f"the shape of {some(weights)} changes, but slots or moving averages would keep the old one: "
+            f"{some(stale, 20)}. Give them new values too, or drop them with --drop-optimizer, --use-ema or "
+            "--exclude.",
+            path=file.path,
+        )
+
+
+def add_tensors(draft: Draft, other: TensorFile) -> None:
+    """All of `other` but its indexes, which describe no other file."""
+    names = [name for name in other if name not in other.index_names]
+    taken = {*draft.names.values(), *draft.added, *draft.source.index_names}
+    if clashes := [name for name in names if name in taken]:
+        raise InvalidArgumentError(
+            f"it cannot be added, as these names are taken: {some(clashes)}. Make room with --rename or "
+            "--exclude, or replace their values with --values-from.",
+            path=other.path or draft.source.path,
+        )
+    for name in names:
+        draft.added[name] = borrowed(other, name)
+        draft.added_from[name] = Input(other, name)

@@ -1,0 +1,190 @@
+"""Two edits that end a training run: dropping the optimizer, and using the moving averages."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfless.errors import InvalidArgumentError
+from tfless.tensors.chunks import cut
+from tfless.tensors.derived import borrowed
+from tfless.tensors.file import TensorFile
+from tfless.tensors.pieces import Array
+from tfless.tensors.units import counted, some
+from tfless.tools.edited import Draft
+
+_SAMPLE = 4096  # Values of each tensor that show which weight an average follows.
+_LISTED = 20
+
+
+def drop_training_state(draft: Draft) -> None:
+    roles = draft.source.roles
+    state = [key for key in draft.names if roles.of(key) == "optimizer"]
+    if not state:
+        draft.notes.append("No optimizer state was recognised, so none was dropped.")
+    if doubtful := [name for key, name in draft.names.items() if key in roles.lookalikes]:
+        draft.notes.append(
+            f"Kept {counted(len(doubtful), 'tensor')} named like slots, as nothing in the file shows that "
+            f"they are: {some(doubtful, _LISTED)}. If so, drop them with --exclude."
+        )
+    # A model has its generators before it is compiled, so a restore looks for them.
+    draft.needed_to_restore |= {key: draft.tensors[key] for key in roles.seeds if key in draft.names}
+    draft.drop([*state, *roles.metrics, *roles.seeds])
+
+
+def use_averages(draft: Draft, ema_names: Sequence[str], filtered_out: Collection[str]) -> None:
+    """Give each averaged weight its average's value, or raise. `ema_names` settle which are averages."""
+    file = draft.source
+    named = _named(file, ema_names)
+    pairs = dict(file.roles.averages)
+    for key in named:
+        if weight := file.roles.lookalikes.get(key):
+            pairs[key] = weight
+    copies = defaultdict(list)
+    for average, weight in pairs.items():
+        if weight in draft.names:
+            copies[weight].append(average)
+    _require_all_paired(draft, pairs, named)
+    if not copies:
+        raise InvalidArgumentError("no weight has a moving-average (EMA) copy to use.", path=file.path)
+
+    used = []
+    for weight, averages in copies.items():
+        chosen = _choose(file, weight, averages, named, filtered_out)
+        if file.spec(chosen[0]).shape != file.spec(weight).shape:
+            reason = f"its moving average {chosen[0]!r} has another shape."
+            raise InvalidArgumentError(reason, path=file.path, tensor=weight)
+        draft.tensors[weight] = borrowed(file, chosen[0])
+        draft.how[weight].append(f"values of {chosen[0]}")
+        used += chosen
+    require_true_order(file, used)
+    draft.drop(used)
+
+
+def _named(file: TensorFile, ema_names: Sequence[str]) -> set[str]:
+    """The averages and lookalikes whose names end with one of these, numbered or not."""
+    if not ema_names:
+        return set()
+    labels = file.labels()
+    candidates = [*file.roles.lookalikes, *(key for key, role in file.roles.others.items() if role == "ema")]
+    endings = {}
+    for key in candidates:
+        label = labels.get(key)
+        name = (label.variable or "/".join(label.path)) if label else key
+        endings[key] = name.rpartition("/")[2]
+    named = set()
+    for wanted in ema_names:
+        pattern = re.compile(re.escape(wanted) + r"(?:_\d+)?")
+        found = [key for key, ending in endings.items() if pattern.fullmatch(ending)]
+        if not found:
+            known = f" The file has {some(sorted(set(endings.values())))}." if endings else ""
+            raise InvalidArgumentError(f"no copy of a weight is called {wanted!r}.{known}", path=file.path)
+        # Where a weight has both EMA and EMA_1, the name means the one that it spells.
+        weights = file.roles.lookalikes | file.roles.averages
+        settled = {weights.get(key) for key in found if endings[key] == wanted} - {None}
+        named |= {key for key in found if endings[key] == wanted or weights.get(key) not in settled}
+    return named
+
+
+def _require_all_paired(draft: Draft, pairs: dict[str, str], named: set[str]) -> None:
+    """Refuse if a weight that would keep its raw value may have an average, filtered out or not."""
+    file, roles = draft.source, draft.source.roles
+    raw = {key for key in draft.names.keys() - pairs.values() if roles.of(key) == "weight"} - named
+    raw_shapes = {file.spec(key).shape for key in raw if file.spec(key).dtype.is_floating}
+    averages = named | {key for key, role in roles.others.items() if role == "ema"}
+    unpaired = [
+        key
+        for key in sorted(averages - pairs.keys())
+        if key in draft.names or file.spec(key).shape in raw_shapes
+    ]
+    if unpaired:
+        raise InvalidArgumentError(
+            "the file does not show which weights these moving averages follow: "
+            f"{described(file, unpaired)}. Swap them in the model itself; or export them with --include, "
+            "--rename them after their weights, and give them to --values-from.",
+            path=file.path,
+        )
+    if named:
+        return
+    doubtful = [
+        key
+        for key, weight in roles.lookalikes.items()
+        if weight in raw or (weight is None and file.spec(key).shape in raw_shapes)
+    ]
+    if doubtful:
+        raise InvalidArgumentError(
+            f"these are named after weights, but nothing shows whether they are moving averages or an "
+            f"optimizer's slots: {described(file, doubtful)}. Say what the averages are called, as in "
+            "--ema-name ExponentialMovingAverage (ema_name=), or put the checkpoint's .meta file beside it.",
+            path=file.path,
+        )
+
+
+def _choose(
+    file: TensorFile, weight: str, averages: list[str], named: set[str], filtered_out: Collection[str]
+) -> list[str]:
+    """A weight's one average. It is under several keys if each part of a partitioned one has its own."""
+    fitting = [key for key in averages if key in named] or averages
+    if len(fitting) > 1:
+        fitting = [key for key in fitting if key not in filtered_out] or fitting
+    is_one = len({key.rpartition("/")[2] for key in fitting}) == 1
+    if len(fitting) > 1 and not (is_one and _are_parts(file, weight, fitting)):
+        reason = (
+            f"it has several moving averages: {some(fitting)}. Choose with --ema-name, or exclude the rest."
+        )
+        raise InvalidArgumentError(reason, path=file.path, tensor=weight)
+    return fitting
+
+
+def _are_parts(file: TensorFile, weight: str, keys: Sequence[str]) -> bool:
+    """Whether these store one tensor's worth of values between them."""
+    regions = [file.stored_slices(key) for key in keys]
+    count = sum(math.prod(map(len, region)) for own in regions for region in own)
+    return all(regions) and count == math.prod(file.spec(weight).shape)
+
+
+def require_true_order(file: TensorFile, averages: Collection[str]) -> None:
+    """Where averages were paired by order, each must also be nearer to its own weight than to the others."""
+    wanted = set(averages)
+    weights: dict[str, Any] = file.roles.lookalikes | file.roles.averages
+    groups = [[key for key in group if weights.get(key)] for group in file.roles.rivals]
+    groups = [group for group in groups if len(group) > 1]
+    if not any(wanted.intersection(group) for group in groups):
+        return
+    # Kernels start at random, and so differ plainly. Biases all start at zero.
+    kernels = [group for group in groups if len(file.spec(group[0]).shape) > 1]
+    for group in kernels or groups:
+        copies, originals = _samples(file, group), _samples(file, [weights[key] for key in group])
+        with np.errstate(all="ignore"):
+            likeness = copies @ originals.T
+            own = np.diag(likeness)
+            gain_by_swapping = likeness + likeness.T - own[:, None] - own[None, :]
+            is_true = (gain_by_swapping <= 1e-12 * np.abs(likeness).max()).all()
+        if not is_true:
+            raise InvalidArgumentError(
+                f"several weights have the same name, and the values of their moving averages do not follow "
+                f"the model's order: {described(file, group)}. Load it in its model and swap them there.",
+                path=file.path,
+            )
+
+
+def _samples(file: TensorFile, keys: Sequence[str]) -> Array:
+    shape = file.spec(keys[0]).shape
+    region = next(cut(shape, _SAMPLE)) if math.prod(shape) > _SAMPLE else None
+    arrays = file.read([(key, region) for key in keys])
+    return np.stack([array.real.astype(np.float64).reshape(-1) for array in arrays])
+
+
+def described(file: TensorFile, keys: Sequence[str]) -> str:
+    """Keys, each with its variable's name where that says more."""
+    labels = file.labels()
+    names = []
+    for key in keys:
+        variable = labels[key].variable if key in labels else ""
+        names.append(f"{key} ({variable})" if variable else key)
+    return some(names, _LISTED)
