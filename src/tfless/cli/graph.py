@@ -8,11 +8,12 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
-from tfless import graph
+from tfless import graph, locate
 from tfless.cli import options
 from tfless.cli.output import FINE, note, say, say_json, say_table
-from tfless.errors import printable
+from tfless.errors import InvalidArgumentError, printable
 from tfless.graph.model import INIT_OP_SIGNATURE
+from tfless.graph.outputs import is_training_graph
 
 _WIDTH = 100
 _MOST_ENDPOINTS = 20
@@ -50,8 +51,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    models = load_models(args)
     wants_nodes = args.nodes or args.name or args.op or args.function
+    described = locate.describe(options.location(args, args.path))
+    if described is not None:
+        if wants_nodes or args.tags is not None:
+            raise InvalidArgumentError(
+                "--nodes, its filters and --tags are for TensorFlow's own graphs, which this is not. Leave "
+                "them out.",
+                path=str(options.location(args, args.path)),
+            )
+        if args.json:
+            say_json(described.facts)
+        else:
+            say_lines(described.lines)
+        return FINE
+    models = load_models(args)
     if args.json:
         reports = [graph.summarize(model) for model in models]
         for model, report in zip(models, reports, strict=True):
@@ -65,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         if not wants_nodes or len(models) > 1:
             say_heading(model)
         if not wants_nodes:
-            _say_summary(graph.summarize(model))
+            _say_summary(model)
         elif nodes := _chosen(model, args):
             say_lines(graph.format_nodes(nodes))
         else:
@@ -81,60 +95,72 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _chosen(model: graph.Model, args: argparse.Namespace) -> list[graph.Node]:
-    return [
-        node
-        for node in model.nodes
-        if (not args.name or args.name.search(node.name))
-        and (not args.op or args.op.fullmatch(node.op))
-        and (not args.function or (node.function and args.function.search(node.function)))
-    ]
+    nodes = model.nodes
+    if args.name:
+        nodes = [node for node in nodes if args.name.search(node.name)]
+    if args.op:
+        nodes = [node for node in nodes if args.op.fullmatch(node.op)]
+    if args.function:
+        nodes = [node for node in nodes if node.function and args.function.search(node.function)]
+    return nodes
 
 
-def _say_summary(summary: dict[str, Any]) -> None:
+def _say_summary(model: graph.Model) -> None:
+    summary = graph.summarize(model)
     size = f"Nodes: {summary['node_count']:,}"
     if functions := summary["function_count"]:
         size += f" ({summary['top_level_node_count']:,} at the top level). Functions: {functions:,}"
     say_lines([f"{_writer(summary)}. GraphDef version {summary['producer']}", size])
     for name, signature in summary["signatures"].items():
-        method = "run when the model is loaded" if name == INIT_OP_SIGNATURE else signature["method_name"]
-        say_lines(["", f"Signature {name}" + f" ({method})" * bool(method)])
-        sides = [(side, signature[f"{side}s"]) for side in ("input", "output")]
-        say_table(
-            ([f"  {side}", key, *_cells(spec)] for side, specs in sides for key, spec in specs.items()),
-            "<<<<<",
-        )
+        _say_signature(name, signature)
     if endpoints := summary["endpoints"]:
-        inputs = [
-            f"{name}: {spec['dtype']}{_shape(spec['shape'])}" for name, spec in endpoints["inputs"].items()
-        ]
+        placeholders = endpoints["inputs"].items()
+        inputs = [f"{name}: {spec['dtype']}{_shape(spec['shape'])}" for name, spec in placeholders]
         _section("Placeholders", _first(inputs))
-        _section("Results that no node uses", _first(endpoints["outputs"]))
-    traces = summary["saved_functions"].items()
-    _section(
-        "Saved functions", [name + trace for name, found in traces for trace in found or [" (never traced)"]]
-    )
+        title = "Likely outputs, best first" if is_training_graph(model) else "Results that no node uses"
+        _section(title, _first(endpoints["outputs"]))
+    _section("Saved functions", _traces(summary["saved_functions"]))
     _section("Assets", summary["assets"])
-    counts = ", ".join(f"{printable(op)}\0{count:,}" for op, count in summary["ops"].items())
-    _section(
-        "Ops", [line.replace("\0", " ") for line in textwrap.wrap(counts, _WIDTH, break_long_words=False)]
-    )
+    _section("Ops", _op_counts(summary["ops"]))
     _section("Custom ops", summary["custom_ops"])
-    _section(
-        "Deprecated ops",
-        [op + f": {advice}" * bool(advice) for op, advice in summary["deprecated_ops"].items()],
-    )
-    effects = summary["side_effects"].items()
-    _section(
-        "Ops that reach outside the graph", [f"{effect}: {', '.join(found)}" for effect, found in effects]
-    )
+    deprecated = summary["deprecated_ops"].items()
+    _section("Deprecated ops", [f"{op}: {advice}" if advice else op for op, advice in deprecated])
+    effects = [f"{effect}: {', '.join(found)}" for effect, found in summary["side_effects"].items()]
+    _section("Ops that reach outside the graph", effects)
+
+
+def _say_signature(name: str, signature: dict[str, Any]) -> None:
+    method = "run when the model is loaded" if name == INIT_OP_SIGNATURE else signature["method_name"]
+    say_lines(["", f"Signature {name} ({method})" if method else f"Signature {name}"])
+    rows = [["  input", key, *_cells(spec)] for key, spec in signature["inputs"].items()]
+    rows += [["  output", key, *_cells(spec)] for key, spec in signature["outputs"].items()]
+    say_table(rows, "<<<<<")
+
+
+def _traces(functions: dict[str, list[str]]) -> list[str]:
+    lines = []
+    for name, traces in functions.items():
+        if not traces:
+            lines.append(f"{name} (never traced)")
+        lines += [name + trace for trace in traces]
+    return lines
+
+
+def _op_counts(counts: dict[str, int]) -> list[str]:
+    # A NUL keeps an op and its count on one line.
+    text = ", ".join(f"{printable(op)}\0{count:,}" for op, count in counts.items())
+    return [line.replace("\0", " ") for line in textwrap.wrap(text, _WIDTH, break_long_words=False)]
 
 
 def _writer(summary: dict[str, Any]) -> str:
-    if version := summary["tensorflow_version"]:
-        commit = summary["tensorflow_git_version"]
-        return f"Written by TensorFlow {version}" + f" ({commit})" * (commit not in (None, "unknown"))
-    estimate = summary["estimated_release"]
-    return "The writer is not recorded" + f"; probably TensorFlow {estimate}" * bool(estimate)
+    version, commit = summary["tensorflow_version"], summary["tensorflow_git_version"]
+    if version and commit not in (None, "unknown"):
+        return f"Written by TensorFlow {version} ({commit})"
+    if version:
+        return f"Written by TensorFlow {version}"
+    if estimate := summary["estimated_release"]:
+        return f"The writer is not recorded; probably TensorFlow {estimate}"
+    return "The writer is not recorded"
 
 
 def _cells(spec: dict[str, Any]) -> list[str]:
@@ -148,7 +174,9 @@ def _shape(dims: list[int | None] | None) -> str:
 
 def _first(lines: list[str]) -> list[str]:
     more = len(lines) - _MOST_ENDPOINTS
-    return lines[:_MOST_ENDPOINTS] + [f"and {more:,} more; --json lists all"] * (more > 0)
+    if more <= 0:
+        return lines
+    return [*lines[:_MOST_ENDPOINTS], f"and {more:,} more; --json lists all"]
 
 
 def _section(title: str, lines: list[str]) -> None:

@@ -1,15 +1,26 @@
 """A model's signatures and nodes, and which TensorFlow releases can load it. See docs/graphs.md."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from tfless.graph.calls import describe_node, format_nodes
 from tfless.graph.model import Model, load, load_all
 from tfless.graph.nodes import Node
+from tfless.graph.outputs import likely_outputs
 from tfless.graph.release import check, compatible_releases, findings, nearest_release, review, unopposed
 from tfless.graph.release.problems import Finding, Problem
 from tfless.graph.signatures import Signature, TensorSpec
 from tfless.graph.summary import summarize
 
+if TYPE_CHECKING:
+    from tfless.graph.rewrite.freeze import Frozen, freeze
+
+# Imported on first use, so that describing a model does not wait for them.
+_REWRITES = {"Frozen": "freeze", "freeze": "freeze"}
+
 __all__ = [
     "Finding",
+    "Frozen",
     "Model",
     "Node",
     "Problem",
@@ -20,6 +31,8 @@ __all__ = [
     "describe_node",
     "findings",
     "format_nodes",
+    "freeze",
+    "likely_outputs",
     "load",
     "load_all",
     "nearest_release",
@@ -27,3 +40,9 @@ __all__ = [
     "summarize",
     "unopposed",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _REWRITES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"tfless.graph.rewrite.{_REWRITES[name]}"), name)

@@ -130,10 +130,15 @@ class Model:
     @cached_property
     def assets(self) -> list[str]:
         """The files that the graph expects in the model's `assets` folder."""
+        return sorted({asset.filename for asset in self.asset_defs})
+
+    @cached_property
+    def asset_defs(self) -> list[Message]:
+        """An AssetFileDef for each tensor that a loader feeds with the path of an asset."""
         stored = list(self.meta_graph.asset_file_def)
         if not stored and (collection := self.meta_graph.collection_def.get("saved_model_assets")):
             stored = [self.parse("AssetFileDef", item.value) for item in collection.any_list.value]
-        return sorted({asset.filename for asset in stored})
+        return stored
 
     @cached_property
     def writer_ops(self) -> Mapping[str, Message]:

@@ -9,9 +9,11 @@ from typing import Any
 from tfless import ops
 from tfless.formats.graphdef.file import bodies
 from tfless.graph.model import Model, load
+from tfless.graph.outputs import likely_outputs
 from tfless.graph.ports import type_name
 from tfless.graph.signatures import TensorSpec, saved_functions
 from tfless.graph.values import plain_value, shape_list
+from tfless.proto.schema import Message
 
 # What an op can do outside the graph, by its name without an "Experimental" prefix or a version suffix.
 _EFFECTS = {
@@ -101,19 +103,17 @@ def _describe(spec: TensorSpec) -> dict[str, Any]:
 
 
 def _endpoints(model: Model) -> dict[str, Any]:
-    """In place of a signature: the placeholders, and the nodes whose results nothing uses."""
-    nodes = model.meta_graph.graph_def.node
-    consumed = {name.lstrip("^").partition(":")[0] for node in nodes for name in node.input}
-    inputs, outputs = {}, []
-    for node in nodes:
+    """In place of a signature: the placeholders and the likely outputs."""
+    inputs = {}
+    for node in model.meta_graph.graph_def.node:
         if node.op in ("Placeholder", "PlaceholderV2"):
-            dtype, shape = node.attr.get("dtype"), node.attr.get("shape")
-            dims = plain_value(shape) if shape and shape.HasField("shape") else None
-            # Until GraphDef version 21, an empty shape here meant an unknown one.
-            dims = None if dims == [] and model.producer <= 21 else dims
-            inputs[node.name] = {"dtype": dtype and type_name(dtype.type), "shape": dims}
-        elif node.name not in consumed and node.input:
-            op_def = model.op_def(node.op)
-            if op_def is None or op_def.output_arg:
-                outputs.append(node.name)
-    return {"inputs": inputs, "outputs": outputs}
+            inputs[node.name] = _placeholder(node, model.producer)
+    return {"inputs": inputs, "outputs": [output.name for output in likely_outputs(model)]}
+
+
+def _placeholder(node: Message, producer: int) -> dict[str, Any]:
+    dtype, shape = node.attr.get("dtype"), node.attr.get("shape")
+    dims = plain_value(shape) if shape and shape.HasField("shape") else None
+    if dims == [] and producer <= 21:  # Until then, an empty shape here meant an unknown one.
+        dims = None
+    return {"dtype": type_name(dtype.type) if dtype else None, "shape": dims}

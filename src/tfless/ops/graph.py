@@ -71,7 +71,7 @@ class Graph:
         *constants, node = call.to_node_defs(self.names.take(call.name), device)
         self._add_constants(call, node, constants, controls)
         node.input.extend(controls)
-        _strip_defaults(node, api.op_def)
+        strip_defaults(node, api.op_def)
         self.nodes.append(node)
 
         outputs = self._outputs(call, node)
@@ -158,7 +158,7 @@ def _control_inputs(after: Sequence[str | TensorRef]) -> list[str]:
     return list(dict.fromkeys("^" + name.removeprefix("^").partition(":")[0] for name in names))
 
 
-def _strip_defaults(node: Message, op_def: Message) -> None:
+def strip_defaults(node: Message, op_def: Message) -> None:
     for attr in op_def.attr:
         if attr.HasField("default_value") and node.attr.get(attr.name) == attr.default_value:
             del node.attr[attr.name]

@@ -35,7 +35,7 @@ class MessageWriter:
         self._is_text = text
         self._split = split(message, deferred)
         self.binary_size = self._split.size
-        _require_loadable(self.binary_size)
+        require_loadable(self.binary_size)
         if text:
             _require_named_fields(message)
 
@@ -54,7 +54,7 @@ class MessageWriter:
         size = 0
         for chunk in self.chunks():
             size += len(chunk)
-            _require_loadable(size)  # The length of text is not known beforehand.
+            require_loadable(size)  # The length of text is not known beforehand.
             sink.write(chunk)
 
     def save(self, target: Location, overwrite: bool) -> None:
@@ -111,7 +111,7 @@ def _values_as_text(tensor: Message, indent: str) -> Iterator[bytes]:
     yield b'"\n'
 
 
-def _require_loadable(size: int) -> None:
+def require_loadable(size: int) -> None:
     if size > MAX_PROTO_BYTES:
         raise ResourceExhaustedError(
             f"the graph would take at least {size:,} bytes, and nothing can load a protobuf file of 2 GiB "
