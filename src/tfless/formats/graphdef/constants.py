@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, InvalidArgumentError, MissingFileError, ResourceExhaustedError
@@ -16,7 +18,11 @@ from tfless.storage.source import BytesSource, Source
 from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Spec, make_spec
+from tfless.tensors.scales import Quantization
 from tfless.tensors.stored import StoredFile
+
+if TYPE_CHECKING:
+    from tfless.formats.graphdef.quantized import Reading
 
 _LAST_HEADER_FIELD, _CONTENT = 3, 4  # In TensorProto.
 # No stored value is narrower than a byte or wider than this, so any more bytes come from repeating one.
@@ -55,6 +61,20 @@ class Constants(StoredFile):
             self._stored[name] = make_spec(*dtype_and_shape(tensor), stored.size), stored
         except Error as error:
             self._stored[name] = error.about(path=self.path, tensor=name), stored
+
+    def quantization(self, name: str) -> Quantization | None:
+        if not self.spec(name).dtype.is_quantized:
+            return None
+        from tfless.formats.graphdef.quantized import quantization_of
+
+        return quantization_of(self, name, self._readings.get(name, set()))
+
+    @cached_property
+    def _readings(self) -> Mapping[str, set[Reading]]:
+        from tfless.formats.graphdef.quantized import find_readings
+
+        self._require_open()
+        return find_readings(self.sources[0])
 
     def _names(self) -> Iterable[str]:
         return self._stored

@@ -16,15 +16,6 @@ from tfless.tensors.pieces import Spec, make_spec
 # Tensors are listed this many at a time: enough to overlap requests, few enough to keep little of the file.
 _BATCH = 512
 
-# The custom ops in which a compiler leaves a model, and what they run on.
-ACCELERATORS = {
-    "edgetpu-custom-op": "the Edge TPU",
-    "ethos-u": "an Ethos-U NPU",
-    "DISPATCH_OP": "an NPU",
-    "NeutronGraph": "a Neutron NPU",
-    "vsi-npu": "a VeriSilicon NPU",
-}
-
 
 class Constant(NamedTuple):
     subgraph: int
@@ -68,13 +59,6 @@ class Contents:
                 found += self._constants(reader, subgraph, first, positions[first : first + _BATCH])
                 reader.forget()
         self.constants = _named(found)
-
-    @property
-    def accelerator(self) -> str | None:
-        for code in self.op_codes:
-            if code.is_custom and code.name in ACCELERATORS:
-                return ACCELERATORS[code.name]
-        return None
 
     def extent(self, reader: Flatbuffer, buffer: int) -> tuple[int, int]:
         """The offset and size of a buffer's bytes. Buffer 0 is always empty."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from tfless.errors import DataLossError
+from tfless.formats.sections import section
 from tfless.formats.tflite import schema
 from tfless.formats.tflite.contents import Contents
 from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged
@@ -38,7 +39,7 @@ def describe(source: Source, contents: Contents, operators: Operators, notes: li
     facts = {
         "description": model.reader.text(contents.model.description),
         "min_runtime_version": model.runtime_version(metadata),
-        "compiled_for": contents.accelerator,
+        "compiled_for": operators.accelerator,
         "signatures": model.signatures(),
         "subgraphs": [model.subgraph(number, len(ops)) for number, ops in enumerate(operators.by_subgraph)],
         "ops": dict(sorted(ops.items(), key=lambda item: -item[1]["count"])),
@@ -143,23 +144,23 @@ def _lines(facts: Facts) -> Iterator[str]:
     for key, signature in facts["signatures"].items():
         rows = [["input", name, *_cells(tensor)] for name, tensor in signature["inputs"].items()]
         rows += [["output", name, *_cells(tensor)] for name, tensor in signature["outputs"].items()]
-        yield from _section(f"Signature {key} (subgraph {signature['subgraph']})", rows)
+        yield from section(f"Signature {key} (subgraph {signature['subgraph']})", rows)
     if all(signature["subgraph"] != 0 for signature in facts["signatures"].values()):
         rows = [["input", *_cells(tensor)] for tensor in subgraphs[0]["inputs"]]
         rows += [["output", *_cells(tensor)] for tensor in subgraphs[0]["outputs"]]
-        yield from _section("Inputs and outputs (the model has no signature for them)", rows)
+        yield from section("Inputs and outputs (the model has no signature for them)", rows)
     if len(subgraphs) > 1:
         rows = [[str(at), it["name"], counted(it["op_count"], "op")] for at, it in enumerate(subgraphs)]
-        yield from _section("Subgraphs", rows)
+        yield from section("Subgraphs", rows)
     rows = [
         [name, f"{op['count']:,}", "version " + ", ".join(map(str, op["versions"]))]
         for name, op in facts["ops"].items()
     ]
-    yield from _section("Ops", rows)
-    yield from _section("Custom ops, which the program must register", [[it] for it in facts["custom_ops"]])
-    yield from _section("Flex ops, which need TensorFlow's Flex delegate", [[it] for it in facts["flex_ops"]])
+    yield from section("Ops", rows)
+    yield from section("Custom ops, which the program must register", [[it] for it in facts["custom_ops"]])
+    yield from section("Flex ops, which need TensorFlow's Flex delegate", [[it] for it in facts["flex_ops"]])
     for title, key in (("Metadata", "metadata"), ("Attached files", "attached_files")):
-        yield from _section(title, [[name, byte_size(size)] for name, size in facts[key].items()])
+        yield from section(title, [[name, byte_size(size)] for name, size in facts[key].items()])
 
 
 def _cells(tensor: Facts) -> list[str]:
@@ -180,13 +181,3 @@ def _pairs(tensor: Facts) -> str:
         return f"{len(scale):,} scales along axis {axis}"
     shown = "not finite" if scale[0] is None else f"{scale[0]:.9g}"
     return f"scale {shown}, zero point {zero_point[0] if zero_point else 0}"
-
-
-def _section(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    if not rows:
-        return
-    widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
-    yield ""
-    yield title
-    for row in rows:
-        yield ("  " + "  ".join(map(str.ljust, row, widths))).rstrip()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +13,7 @@ from tfless.formats.beside import file_beside
 from tfless.formats.tflite import schema
 from tfless.formats.tflite.contents import Constant, Contents
 from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged, past_end
-from tfless.formats.tflite.operators import Operators
+from tfless.formats.tflite.operators import ACCELERATORS, Operators
 from tfless.formats.tflite.roles import bookkeeping, weight_name
 from tfless.storage.location import Location
 from tfless.storage.source import Source
@@ -48,11 +48,13 @@ class LiteFile(StoredFile):
                 self._contents = Contents(self._source)
                 self._constants = self._contents.constants
                 self._external = self._external_buffers(location)
+                may_be_compiled = any(code.name in ACCELERATORS for code in self._contents.op_codes)
+                self._accelerator = self._operators.accelerator if may_be_compiled else None
         except BaseException:
             self.close()
             raise
-        if self._contents.accelerator:
-            self.format += f" compiled for {self._contents.accelerator}"
+        if self._accelerator:
+            self.format += f" compiled for {self._accelerator}"
 
     @cached_property
     def roles(self) -> Roles:
@@ -79,7 +81,7 @@ class LiteFile(StoredFile):
         from tfless.formats.tflite.scales import read_quantization
 
         with self._explained(name):
-            reader, read_constant = self._scales_reader(), partial(self._read_numbers, constant.subgraph)
+            reader, read_constant = Flatbuffer(self._source), partial(self._read_numbers, constant.subgraph)
             return read_quantization(reader, constant.tensor.quantization, spec.shape, read_constant)
 
     def is_widened_to_run(self, name: str) -> bool:
@@ -98,17 +100,22 @@ class LiteFile(StoredFile):
             return describe(self._source, self._contents, self._operators, self.notes())
 
     def notes(self) -> list[str]:
-        if not self._contents.accelerator:
+        if not self._accelerator:
             return []
         return [
-            f"The model is compiled for {self._contents.accelerator}, and the weights of the compiled part "
+            f"The model is compiled for {self._accelerator}, and the weights of the compiled part "
             "are in the accelerator's own form, which tfless cannot read. Use the .tflite file that it was "
             "compiled from."
         ]
 
+    def intact_specs(self) -> tuple[Mapping[str, Spec], list[Error]]:
+        if self._accelerator and not self._constants:  # It is sound, so `survey` has nothing to say.
+            return {}, [self._no_weights()]
+        return super().intact_specs()
+
     def survey(self) -> tuple[Iterable[str], list[Error]]:
         problems: dict[str, Error] = {}
-        checks = [self._names, self.describe, self.layers]
+        checks: list[Callable[[], object]] = [self.describe, self.layers]
         checks += [partial(self.quantization, name) for name in self._constants if self._is_intact(name)]
         for check in checks:
             try:
@@ -120,9 +127,12 @@ class LiteFile(StoredFile):
         return sorted(self._constants), list(problems.values())
 
     def _names(self) -> Iterable[str]:
-        if self._contents.accelerator and not self._constants:
-            raise UnimplementedError(f"it has no weights to read. {self.notes()[0]}", path=self.path)
+        if self._accelerator and not self._constants:
+            raise self._no_weights()
         return self._constants
+
+    def _no_weights(self) -> Error:
+        return UnimplementedError(f"it has no weights to read. {self.notes()[0]}", path=self.path)
 
     def _find(self, name: str) -> Spec | None:
         constant = self._constants.get(name)
@@ -201,9 +211,6 @@ class LiteFile(StoredFile):
             else:
                 buffers[buffer.id] = _Stored(files[paths[buffer.group]], buffer.offset, buffer.length)
         return buffers
-
-    def _scales_reader(self) -> Flatbuffer:
-        return Flatbuffer(self._source)
 
     def _read_numbers(self, subgraph: int, number: int) -> Array:
         name = self._operators.keys[subgraph].get(number)

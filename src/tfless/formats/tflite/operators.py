@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from tfless.formats.tflite import schema
@@ -14,6 +15,15 @@ from tfless.storage.source import Source
 OMITTED = -1  # In place of an optional input.
 # These only undo how a constant is stored, so whatever uses their result uses the constant.
 _UNPACKING = ("DEQUANTIZE", "DENSIFY")
+
+# The custom ops in which a compiler leaves a model, and what they run on.
+ACCELERATORS = {
+    "edgetpu-custom-op": "the Edge TPU",
+    "ethos-u": "an Ethos-U NPU",
+    "DISPATCH_OP": "an NPU",
+    "NeutronGraph": "a Neutron NPU",
+    "vsi-npu": "a VeriSilicon NPU",
+}
 
 
 class Op(NamedTuple):
@@ -48,6 +58,12 @@ class Operators:
                 for position, number in enumerate(op.inputs):
                     if number in keys:
                         self.uses[keys[number]].append(Use(op, position))
+
+    @cached_property
+    def accelerator(self) -> str | None:
+        """What the model is compiled for. One that only lists such an op, and never runs it, is not."""
+        used = (op.code.name for ops in self.by_subgraph for op in ops if op.code.name in ACCELERATORS)
+        return ACCELERATORS.get(next(used, ""))
 
 
 def is_unpacking(op: Op, keys: Mapping[int, str]) -> bool:
