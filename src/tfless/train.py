@@ -10,10 +10,10 @@ from typing import Any
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, InvalidArgumentError, not_offered
 from tfless.formats.checkpoint import state
-from tfless.formats.checkpoint.files import CheckpointFiles, in_folder
-from tfless.formats.checkpoint.find import open_checkpoint
+from tfless.formats.checkpoint.files import CheckpointFiles, at_prefix, in_folder
 from tfless.formats.checkpoint.header import to_name
-from tfless.locate import require_checkpoint, resolve
+from tfless.formats.checkpoint.opening import open_checkpoint
+from tfless.locate import find_variables, resolve
 from tfless.proto.schema import Message
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions
@@ -22,6 +22,7 @@ from tfless.tensors.pieces import Spec
 __all__ = [
     "CheckpointReader",
     "NewCheckpointReader",
+    "checkpoint_exists",
     "get_checkpoint_state",
     "latest_checkpoint",
     "list_variables",
@@ -48,6 +49,13 @@ class CheckpointReader:
         """An array; for a scalar, a NumPy scalar or bytes."""
         array = self._file[_text(tensor_str)]
         return array if array.ndim else array[()]
+
+    # The methods of TensorFlow's C++ wrapper, which some loaders call.
+    _HasTensor = has_tensor
+    CheckpointReader_GetTensor = get_tensor
+
+    def _GetVariableToDataTypeMap(self) -> dict[str, int]:
+        return {name: spec.dtype.as_datatype_enum for name, spec in self._file.specs().items()}
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         return {name: [*spec.shape] for name, spec in self._file.specs().items()}
@@ -83,15 +91,24 @@ def load_variable(ckpt_dir_or_file: PathLike, name: str, *, storage_options: Sto
     files = _find_latest(ckpt_dir_or_file, storage_options)
     # Opening V2 reads two blocks. Opening V1 reads every name, so a loop over the names would be quadratic.
     # And an archive would be unpacked for each.
-    is_slow = files.tables[0].name != f"{files.name}.index" or files.folder.is_archived
-    stamps = (
-        tuple(table.stamp() if table.is_file() else None for table in files.tables) if is_slow else (None,)
-    )
-    reader = CheckpointReader(files) if None in stamps else _recent_reader(_Unchanged(files, stamps))
+    is_slow = not files.is_v2 or files.folder.is_archived
+    stamps = [table.stamp() if table.is_file() else None for table in files.tables] if is_slow else []
+    if stamps and None not in stamps:
+        reader = _recent_reader(_Unchanged(files, tuple(stamps)))
+    else:
+        reader = CheckpointReader(files)
     try:
         return reader.get_tensor(name.removesuffix(":0") if isinstance(name, str) else name)
     finally:
         reader._file.release()
+
+
+def checkpoint_exists(checkpoint_prefix: PathLike, *, storage_options: StorageOptions = None) -> bool:
+    """Whether there is a V2 checkpoint with this prefix, or a V1 one of this name. A folder is neither."""
+    location = _folder(checkpoint_prefix, storage_options)
+    exists = at_prefix(location.parent, location.name) is not None
+    location.require_access()
+    return exists
 
 
 def get_checkpoint_state(
@@ -137,13 +154,15 @@ def _folder(path: PathLike, storage_options: StorageOptions) -> Location:
 
 
 def _find(path: PathLike, storage_options: StorageOptions) -> CheckpointFiles:
-    return require_checkpoint(resolve(path, storage_options))
+    return CheckpointFiles.of(find_variables(resolve(path, storage_options)))
 
 
 def _find_latest(path: PathLike, storage_options: StorageOptions) -> CheckpointFiles:
     location = resolve(path, storage_options)
     # Where a folder and a prefix share a name, TensorFlow's functions take the folder.
-    return require_checkpoint(location / "" if (location / state.STATE_FILE).is_file() else location)
+    if (location / state.STATE_FILE).is_file():
+        location = location / ""
+    return CheckpointFiles.of(find_variables(location))
 
 
 def _read_state(folder: Location, name: str | None) -> Message | None:

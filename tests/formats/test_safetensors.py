@@ -57,6 +57,7 @@ def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
         {"a": entry(shape=(-4, -1))},
         {"a": entry(shape=(4.0,))},
         {"a": entry(dtype="F4")},
+        {"a": entry(dtype="F3")},
         {"a": entry(dtype=["U8"])},
         {"__metadata__": 3},
     ],

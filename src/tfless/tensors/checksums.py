@@ -12,10 +12,10 @@ from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tfless.errors import ChecksumError, Error, UnavailableError
+from tfless.errors import ChecksumError, Error, MissingPackageError, StorageError
 from tfless.storage.source import Source
 from tfless.tensors.crc import combine, crc_function
-from tfless.tensors.pieces import Piece
+from tfless.tensors.pieces import Piece, Span
 from tfless.tensors.runs import Run, Wanted, group_runs, run_limit
 from tfless.tensors.threads import Mapper, gather
 
@@ -27,17 +27,35 @@ FLIPPED = "They changed after saving, probably by a flipped bit on disk or in tr
 _passed: WeakKeyDictionary[Source, set[tuple[int, int, int]]] = WeakKeyDictionary()
 
 
-class Account(NamedTuple):
-    """One checksummed span, and the `(start, end, crc)` of each part of it that has been read."""
+class Checked(NamedTuple):
+    """A part of a span that has been read."""
 
-    source: Source
     start: int
     end: int
     crc: int
+
+
+class _Gap(NamedTuple):
+    """A part of a span that has not."""
+
+    start: int
+    end: int
     is_zip: bool
-    tensors: set[str]
-    explain: Explain
-    parts: list[tuple[int, int, int]]
+    account: int  # Its place among those being settled.
+
+
+class Account:
+    """One checksummed span, and the parts of it that have been read."""
+
+    def __init__(self, source: Source, span: Span, crc: int, explain: Explain) -> None:
+        self.source = source
+        self.start = span.offset
+        self.end = span.offset + span.size
+        self.is_zip = span.is_zip
+        self.crc = crc
+        self.explain = explain
+        self.tensors: set[str] = set()
+        self.parts: list[Checked] = []
 
 
 class PendingChecks:
@@ -55,9 +73,11 @@ class PendingChecks:
     def account(self, piece: Piece, tensor: str, explain: Explain) -> Account:
         """The account for the checksum of `piece`, which must have one."""
         assert piece.crc is not None
-        start, size, is_zip = piece.span or (piece.offset, piece.size, False)
-        new = Account(piece.source, start, start + size, piece.crc, is_zip, set(), explain, [])
-        account = self._accounts.setdefault((piece.source.key, start, size, piece.crc), new)
+        span = piece.span or Span(piece.offset, piece.size)
+        key = piece.source.key, span.offset, span.size, piece.crc
+        account = self._accounts.get(key)
+        if account is None:
+            account = self._accounts.setdefault(key, Account(piece.source, span, piece.crc, explain))
         account.tensors.add(tensor)
         return account
 
@@ -69,35 +89,51 @@ class PendingChecks:
                 mine.tensors.update(account.tensors)
                 mine.parts.extend(account.parts)
 
-    def excuse_passed(self) -> None:
-        """Drop the spans that have passed since their file was opened."""
+    def excuse_passed(self, is_partial: bool = True, unread: int = 0) -> None:
+        """Drop the spans that have passed since their file was opened, so that a loop does not reread them.
+
+        Unless only parts of tensors were wanted, a span is checked again if that at most doubles the reading:
+        of its parts, and of `unread` bytes to come.
+        """
         for key, account in list(self._accounts.items()):
-            if key[1:] in _passed.get(account.source, ()) and not account.source.has_changed():
+            size = account.end - account.start
+            if (account.start, size, account.crc) not in _passed.get(account.source, ()):
+                continue
+            wanted = unread + sum(part.end - part.start for part in account.parts)
+            if (is_partial or 2 * wanted < size) and not account.source.has_changed():
                 del self._accounts[key]
 
     def settle(self, mapper: Mapper | None = None) -> None:
         """Raise the first failure, if there is one."""
-        for failure in self.failures(mapper) if self._accounts else ():
-            raise failure
+        if self._accounts:
+            for failure in self.failures(mapper):
+                raise failure
 
     def failures(self, mapper: Mapper | None = None, progress: Progress | None = None) -> Iterator[Error]:
         """An error for each tensor in a span that does not match, or cannot be read."""
         accounts = list(self._accounts.values())
         unreadable = _fill_gaps(accounts, mapper, progress)
         for index, account in enumerate(accounts):
-            source, start, end, expected, is_zip = account[:5]
+            source, start, size = account.source, account.start, account.end - account.start
             failure = unreadable.get(index)
             if failure is None:
                 crc = 0
-                for part_start, part_end, part_crc in account.parts:
-                    crc = combine(crc, part_crc, part_end - part_start, is_zip)
-                if crc == expected:
-                    _passed.setdefault(source, set()).add((start, end - start, expected))
+                for part in account.parts:
+                    crc = combine(crc, part.crc, part.end - part.start, account.is_zip)
+                if crc == account.crc:
+                    _passed.setdefault(source, set()).add((start, size, crc))
                     continue
                 # Finding the cause reads the span again, so that too is done where the data is.
-                (failure,) = (mapper or map)(_mismatch_of, [(source, start, end - start)])
+                (failure,) = (mapper or map)(_mismatch_of, [(source, start, size)])
             for tensor in sorted(account.tensors):
                 yield account.explain(type(failure)(failure.reason, path=failure.path, tensor=tensor))
+
+
+def require_damage(error: Error) -> Error:
+    """`error`, if it tells of the file. One that does not (a refusal or an outage, say) is raised."""
+    if isinstance(error, StorageError | MissingPackageError):
+        raise error
+    return error
 
 
 def mismatch(source: Source, offset: int, size: int, whose: str = "") -> ChecksumError:
@@ -126,7 +162,7 @@ def _fill_gaps(accounts: list[Account], mapper: Mapper | None, progress: Progres
         step = account.source.tuning.task
         for start, end in _take_gaps(account):
             for at in range(start, end, step):
-                gaps[account.source].append((at, min(at + step, end), account.is_zip, index))
+                gaps[account.source].append(_Gap(at, min(at + step, end), account.is_zip, index))
     runs = [run for source, wanted in gaps.items() for run in group_runs(source, wanted)]
     if not runs:
         return {}
@@ -134,11 +170,12 @@ def _fill_gaps(accounts: list[Account], mapper: Mapper | None, progress: Progres
     unreadable: dict[int, Error] = {}
     done, total = 0, sum(run.end - run.start for run in runs)
     for run, crcs in zip(runs, mapper(_checksum_run, runs), strict=True):
-        for (start, end, _, index), crc in zip(run.members, crcs, strict=True):
+        for gap, crc in zip(run.members, crcs, strict=True):
+            assert isinstance(gap, _Gap)
             if isinstance(crc, Error):
-                unreadable[index] = crc
+                unreadable[gap.account] = crc
             else:
-                accounts[index].parts.append((start, end, crc))
+                accounts[gap.account].parts.append(Checked(gap.start, gap.end, crc))
         done += run.end - run.start
         if progress:
             progress(done, total)
@@ -153,11 +190,11 @@ def _take_gaps(account: Account) -> Iterator[tuple[int, int]]:
     account.parts.clear()
     position = account.start
     for part in parts:
-        if part[0] >= position:
-            if part[0] > position:
-                yield position, part[0]
+        if part.start >= position:
+            if part.start > position:
+                yield position, part.start
             account.parts.append(part)
-            position = part[1]
+            position = part.end
     if position < account.end:
         yield position, account.end
 
@@ -166,7 +203,8 @@ def _checksum_run(run: Run) -> list[int | Error]:
     source, first, last, members = run
     try:
         if len(members) == 1:
-            crc, function = 0, crc_function(members[0][2])
+            _, _, is_zip, _ = members[0]
+            crc, function = 0, crc_function(is_zip)
             for part in source.scan(first, last - first):
                 crc = function(part, crc)
             return [crc]
@@ -175,7 +213,5 @@ def _checksum_run(run: Run) -> list[int | Error]:
         return [
             crc_function(is_zip)(data[start - first : end - first], 0) for start, end, is_zip, _ in members
         ]
-    except UnavailableError:  # It says nothing of the file, and every other run would wait to fail too.
-        raise
     except Error as error:
-        return [error] * len(members)
+        return [require_damage(error)] * len(members)

@@ -8,9 +8,10 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple, TypeVar
 
+from tfless.dtypes import STRING
 from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.pieces import Region, Shape
+from tfless.tensors.pieces import Array, Region, Shape
 from tfless.tensors.threads import Mapper, stream
 
 Result = TypeVar("Result")
@@ -41,7 +42,7 @@ def plan_batches(files: Sequence[TensorFile], names: Iterable[str]) -> list[Batc
     load = total = 0
     for name in names:
         dtype, shape, nbytes = spec_of(name)
-        count = nbytes // (dtype.size or 8)
+        count = nbytes // dtype.size if dtype.size else _weight_of_objects(shape, nbytes)
         if parts and load + count > most:
             batches.append(Batch(parts, total))
             parts, load, total = [], 0, 0
@@ -52,7 +53,29 @@ def plan_batches(files: Sequence[TensorFile], names: Iterable[str]) -> list[Batc
             parts.append((name, None))
             load += count + 64  # Each array has a cost of its own.
             total += nbytes
-    return [*batches, Batch(parts, total)] if parts else batches
+    if parts:
+        batches.append(Batch(parts, total))
+    return batches
+
+
+def is_many_strings(file: TensorFile, name: str) -> bool:
+    """Whether this tensor is better taken `in_parts`. If so, it is alone in its batch."""
+    dtype, shape, nbytes = file.spec(name)
+    is_large = _weight_of_objects(shape, nbytes) > file.tuning.task // 8
+    return dtype is STRING and is_large and math.prod(shape) > 1 and file.is_splittable(name)
+
+
+def in_parts(file: TensorFile, name: str, checks: PendingChecks) -> Iterator[Array]:
+    """A tensor of many strings, a few megabytes at a time, in C order."""
+    _, shape, nbytes = file.spec(name)
+    most = math.prod(shape) * (file.tuning.task // 8) // _weight_of_objects(shape, nbytes)
+    for region in cut(shape, max(1, most)):
+        yield from file.read([(name, region)], checks)
+
+
+def _weight_of_objects(shape: Shape, nbytes: int) -> int:
+    """As many float64 as take the same memory: each object has some 64 bytes beside its own."""
+    return nbytes // 8 + 8 * math.prod(shape)
 
 
 def run_batches(

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tfless.dtypes import DType
 from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, TensorNotFoundError
 from tfless.storage.source import LOCAL
-from tfless.tensors.checksums import PendingChecks
+from tfless.tensors.checksums import PendingChecks, require_damage
 from tfless.tensors.pieces import Array, Region, Shape, Spec
-from tfless.tensors.roles import Role, Roles, roles_from_names
+from tfless.tensors.pieces import Part as Part
+from tfless.tensors.roles import Role, Roles
 
 if TYPE_CHECKING:
     from tfless.storage.location import Location
     from tfless.tensors.layers import Layer
     from tfless.tensors.lazy import LazyTensor
-    from tfless.tensors.quantization import Quantization
-
-# A tensor's name and the wanted region; None for all of it.
-Part = tuple[str, Region | None]
+    from tfless.tensors.scales import Quantization
 
 
 class Label(NamedTuple):
@@ -131,14 +128,14 @@ class TensorFile(Mapping[str, "Array"]):
         """Many tensors at once, on all cores. With `mmap`, read-only views of the file where possible."""
         self._require_open()
         names = self.chosen(names)
-        mapped = self._map(names) if mmap else {}
-        rest = [name for name in names if name not in mapped] if mapped else names
-        arrays = dict(zip(rest, self.read([(name, None) for name in rest]), strict=True))
-        if mmap:
-            for array in arrays.values():
-                array.flags.writeable = False
-            return {name: mapped[name] if name in mapped else arrays[name] for name in names}
-        return arrays
+        if not mmap:
+            return dict(zip(names, self.read([(name, None) for name in names]), strict=True))
+        arrays = self._map(names)
+        rest = [name for name in names if name not in arrays]
+        for name, array in zip(rest, self.read([(name, None) for name in rest]), strict=True):
+            array.flags.writeable = False
+            arrays[name] = array
+        return {name: arrays[name] for name in names}
 
     def close(self) -> None:
         self.closed = True
@@ -150,12 +147,13 @@ class TensorFile(Mapping[str, "Array"]):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<TensorFile {self.path!r}: {self.format}{', closed' * self.closed}>"
+        state = ", closed" if self.closed else ""
+        return f"<TensorFile {self.path!r}: {self.format}{state}>"
 
     def _repr_html_(self) -> str:
         from tfless.tensors.html import notebook_table
 
-        return notebook_table(self)
+        return notebook_table(self.path, self.format, self.specs(), self.roles.of)
 
     # Mapping's comparison would read every tensor.
     __eq__ = object.__eq__
@@ -177,7 +175,9 @@ class TensorFile(Mapping[str, "Array"]):
             raise InvalidTypeError("give names as a list of str.", path=self.path) from None
 
     def spec(self, name: str) -> Spec:
-        found = (self._listed_specs.get(name) or self._find(name)) if isinstance(name, str) else None
+        if not isinstance(name, str):
+            raise self._not_found(name)
+        found = self._listed_specs.get(name) or self._find(name)
         if found is None:
             raise self._not_found(name)
         return found
@@ -189,15 +189,19 @@ class TensorFile(Mapping[str, "Array"]):
 
     def intact_specs(self) -> tuple[Mapping[str, Spec], list[Error]]:
         """The Specs that can be had from a damaged file, and what stands in the way of the rest."""
-        with suppress(Error):
+        try:
             return self.specs(), []
+        except Error as error:
+            require_damage(error)
         names, problems = self.survey()
+        for problem in problems:
+            require_damage(problem)
         specs = {}
         for name in names:
             try:
                 specs[name] = self.spec(name)
             except Error as error:
-                problems.append(error)
+                problems.append(require_damage(error))
         return specs, problems
 
     def release(self) -> None:
@@ -213,8 +217,7 @@ class TensorFile(Mapping[str, "Array"]):
             return self._read(parts, checks, threaded=False)
         checks = PendingChecks()
         arrays = self._read(parts, checks, threaded=True)
-        if all(region is not None for _, region in parts):
-            checks.excuse_passed()
+        checks.excuse_passed(is_partial=all(region is not None for _, region in parts))
         checks.settle()
         return arrays
 
@@ -231,7 +234,7 @@ class TensorFile(Mapping[str, "Array"]):
 
     @cached_property
     def roles(self) -> Roles:
-        return roles_from_names(self.intact_specs()[0])
+        return Roles()
 
     def survey(self) -> tuple[Iterable[str], list[Error]]:
         """The names that can still be listed, and the problems that belong to no one tensor."""
@@ -255,11 +258,19 @@ class TensorFile(Mapping[str, "Array"]):
     def quantization(self, name: str) -> Quantization | None:
         return None
 
+    def is_widened_to_run(self, name: str) -> bool:
+        """Whether it is a narrow float only to save space, so that `dequantize` gives it as float32."""
+        return False
+
     def describe(self) -> Description | None:
         return None
 
     def provenance(self) -> Provenance:
         return Provenance(self, {name: name for name in self.names})
+
+    def restorable(self) -> TensorFile:
+        """These tensors as the program that saved them needs them, for a writer of that same kind of file."""
+        return self
 
     def origin(self, name: str) -> str:
         """Where the tensor came from, such as an op and a source line; empty if unknown."""

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from tfless.errors import printable
+from tfless.tensors.pieces import Spec
 from tfless.tensors.units import byte_size, counted
-
-if TYPE_CHECKING:
-    from tfless.tensors.file import TensorFile
 
 _NOTEBOOK_ROWS = 200
 
@@ -27,16 +24,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f"<table>\n<thead><tr>{head}</tr></thead>\n<tbody>\n{body}\n</tbody>\n</table>"
 
 
-def notebook_table(file: TensorFile) -> str:
-    specs = file.specs()
+def notebook_table(path: str, title: str, specs: Mapping[str, Spec], role_of: Callable[[str], str]) -> str:
     total = byte_size(sum(spec.nbytes for spec in specs.values()))
     # <code> also keeps a notebook from typesetting the $ in a name.
     rows = (
-        (f"<code>{text(name)}</code>", dtype.name, str(list(shape)), byte_size(nbytes), file.roles.of(name))
+        (f"<code>{text(name)}</code>", dtype.name, str(list(shape)), byte_size(nbytes), role_of(name))
         for name, (dtype, shape, nbytes) in islice(specs.items(), _NOTEBOOK_ROWS)
     )
     shown = f"; the first {_NOTEBOOK_ROWS} are shown" if len(specs) > _NOTEBOOK_ROWS else ""
-    caption = (
-        f"<code>{text(file.path)}</code>: {file.format}, {counted(len(specs), 'tensor')}, {total}{shown}"
-    )
+    caption = f"<code>{text(path)}</code>: {title}, {counted(len(specs), 'tensor')}, {total}{shown}"
     return f"<p>{caption}</p>\n" + table(("name", "dtype", "shape", "size", "role"), rows)

@@ -4,23 +4,36 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from tfless.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError
-from tfless.tensors.file import TensorFile
-from tfless.tensors.pieces import Array, Region
+from tfless.tensors.pieces import Array, Part, Region, Spec
 
 _ITERATION_BYTES = 1 << 20
+
+
+class Tensors(Protocol):
+    """What a lazy tensor needs of its TensorFile."""
+
+    path: str
+
+    def __getitem__(self, name: str) -> Array: ...
+
+    def spec(self, name: str) -> Spec: ...
+
+    def read(self, parts: Sequence[Part]) -> list[Array]: ...
+
+    def is_splittable(self, name: str) -> bool: ...
 
 
 class LazyTensor:
     """`lazy[index]` equals `array[index]`, and takes memory in proportion to that result."""
 
-    def __init__(self, file: TensorFile, name: str) -> None:
-        self.file = file
+    def __init__(self, file: Tensors, name: str) -> None:
+        self.file: Any = file  # A TensorFile, which cannot be named here without an import circle.
         self.name = name
         self._dtype, self.shape, self.nbytes = file.spec(name)
         self.ndim = len(self.shape)

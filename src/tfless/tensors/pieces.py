@@ -19,6 +19,8 @@ Array: TypeAlias = "NDArray[Any]"
 Shape = tuple[int, ...]
 # The wanted indices of each axis, ascending.
 Region = tuple[range, ...]
+# A tensor's name and the wanted region; None for all of it.
+Part = tuple[str, Region | None]
 
 BIG_ENDIAN_HOST = sys.byteorder == "big"
 MAX_RANK = 32  # The most that every supported NumPy can hold.
@@ -55,12 +57,22 @@ def require_printable(shape: Shape) -> None:
 class Decoder(ABC):
     """Turns stored bytes that are not plain elements (strings, varints, compressed data) into an array."""
 
+    can_seek = False
+
     @abstractmethod
     def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
         """A fresh, writable, C-order array. Check sizes against `stored` before allocating.
 
         `verify` concerns checksums inside the encoding; the engine checks the Piece's own.
         """
+
+    def decode_region(
+        self, stored: Source, dtype: DType, shape: Shape, region: Region, verify: bool
+    ) -> Array:
+        """A part of the array, or a view of one. Override this, and `can_seek`, to decode no more."""
+        index: Any = tuple(slice(axis.start, axis.stop, axis.step) for axis in region)
+        part: Array = self.decode(stored, dtype, shape, verify)[index]
+        return part
 
     def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
         """Raise what `decode` would. Override this to do so in bounded memory."""
@@ -97,12 +109,19 @@ class Piece(NamedTuple):
         """Its own shape, as a piece of the tensor that `spec` describes."""
         return spec.shape if self.shape is None else self.shape
 
+    def is_whole(self) -> bool:
+        """Whether it is all of its tensor, in this machine's order, and not empty."""
+        if self.shape is not None or self.order is not None:
+            return False
+        return self.big_endian == BIG_ENDIAN_HOST and self.size > 0
+
     def stored(self) -> Source:
         """Its bytes, addressed from their start."""
         return Window(self.source, self.offset, self.size)
 
 
 # A whole tensor of plain elements in this machine's order: its source, offset, CRC-32C and Spec.
+# It is not empty. One is made for each tensor, and named fields would add a tenth to reading a small one.
 SimplePiece = tuple[Source, int, int | None, Spec]
 
 

@@ -1,7 +1,9 @@
-"""The read engine: pieces in, arrays out.
+"""The read engine: pieces in, arrays out. A call is planned whole, and each piece goes one of three ways.
 
-Small pieces are fetched in merged runs and checked on the spot. Large ones are cut into extents that
-threads read straight into the result, entering their CRCs in the pending checks.
+- Small pieces are fetched in merged runs, checked and copied out.
+- A larger one that is a whole local tensor is read directly into its result, and checked there.
+- The rest (regions, partitions, remote or shared spans) are cut into extents, which threads read into the
+  result, entering their CRCs in the pending checks.
 """
 
 from __future__ import annotations
@@ -10,194 +12,258 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfless.errors import Error, ResourceExhaustedError, TruncatedError
 from tfless.storage.source import BytesSource, Source
-from tfless.tensors.checksums import Account, PendingChecks, mismatch
-from tfless.tensors.crc import crc32c, crc_function
+from tfless.tensors.checksums import Account, Checked, PendingChecks, mismatch
+from tfless.tensors.crc import crc_function
+from tfless.tensors.direct import byte_view as byte_view
+from tfless.tensors.direct import fill, read_direct
 from tfless.tensors.memory import allocate, scratch
-from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Piece, Region, Spec, whole
+from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Part, Piece, Region, SimplePiece, Spec, whole
+from tfless.tensors.readable import Readable
 from tfless.tensors.regions import Extent, extents, intersect, take
-from tfless.tensors.runs import Run, Wanted, group_runs, run_limit
+from tfless.tensors.runs import TINY_PIECE, Run, Wanted, group_runs, run_limit
 from tfless.tensors.threads import gather, thread_count
 from tfless.tensors.tiles import Tiles
 
-if TYPE_CHECKING:
-    from tfless.tensors.file import Part
-    from tfless.tensors.stored import StoredFile
-
-# Below this mean size, a run's time goes on Python steps, and a second thread would only fight for the GIL.
-_TINY_PIECE = 32 << 10
-# What is read into a result at a time. It is still in the processor's cache when it is checksummed.
-_CACHED_BYTES = 1 << 20
+# One tensor's span is read along with it, every time, only if it is no more than this much longer.
+_SMALL_SURPLUS = 64 << 10
+# A call for fewer bytes than this is over before another thread could help.
+_WORTH_THREADS = 1 << 20
 
 
-def byte_view(array: Array) -> memoryview:
-    """The bytes of a C-contiguous array. ml_dtypes arrays cannot export a buffer themselves."""
-    return array.reshape(-1).view(np.uint8).data
-
-
-def read_parts(file: StoredFile, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
-    plan = _Plan(file, checks, len(parts), threaded)
-    plan.add(parts)
+def read_parts(file: Readable, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
+    plan = _Plan(file, parts, checks, threaded)
     plan.run()
     if not file.has_checksums:
-        file.require_unchanged({*plan._small, *(job[2].source for job in plan._large)})
+        file.require_unchanged(plan.sources)
     return plan.results
 
 
-def map_tensors(file: StoredFile, names: Sequence[str]) -> dict[str, Array]:
-    """Verified, read-only views of those of `names` that are stored whole as native elements."""
-    checks = PendingChecks()
-    maps: dict[Source, BytesSource | None] = {}
-    views = {}
-    for name in names:
-        (dtype, shape, _), pieces = file.layout(name)
-        if len(pieces) != 1 or not _is_plain(piece := pieces[0]) or piece.decoder:
-            continue
-        try:
-            piece.source.require(piece.offset + piece.size)
-        except Error as error:
-            raise file.explain(error.about(tensor=name)) from None
-        if piece.source not in maps:
-            memory = piece.source.map()
-            maps[piece.source] = None if memory is None else BytesSource(memory, piece.source.name)
-        if mapped := maps[piece.source]:
-            # Unlike np.ndarray, np.frombuffer keeps the map from being closed under the array.
-            data = np.frombuffer(mapped.map(), dtype.numpy, piece.size // dtype.size, piece.offset)
-            views[name] = data.reshape(shape)
-            is_small = piece.span is None and piece.size < _TINY_PIECE  # Too small to repay an account.
-            if (
-                file.verifies
-                and piece.crc is not None
-                and not (is_small and crc32c(byte_view(data), 0) == piece.crc)
-            ):
-                checks.account(Piece(mapped, *piece[1:]), name, file.explain)
-    checks.settle()
-    return views
+class _Group(NamedTuple):
+    """Small pieces that can be fetched together. With an `account`, its one checksum covers them all."""
+
+    source: Source
+    is_zip: bool = False
+    account: Account | None = None
 
 
-def _is_plain(piece: Piece) -> bool:
-    """Whether the piece is the whole tensor, in this machine's order."""
-    return (
-        piece.shape is None and piece.order is None and piece.big_endian == BIG_ENDIAN_HOST and piece.size > 0
-    )
+class _Direct(NamedTuple):
+    offset: int
+    size: int
+    position: int  # In the results.
+    piece: SimplePiece
+
+
+class _Large(NamedTuple):
+    name: str
+    spec: Spec
+    piece: Piece
+    region: Region
+    target: Array
+
+
+class _Task(NamedTuple):
+    tensor: str | None
+    perform: Callable[[], None]
 
 
 class _Plan:
     """The work for one call: gathered first, so that it can be merged, split and shared out."""
 
-    def __init__(self, file: StoredFile, checks: PendingChecks, count: int, threaded: bool) -> None:
-        self.results: list[Any] = [None] * count
+    def __init__(self, file: Readable, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> None:
+        self.results: list[Any] = [None] * len(parts)
+        self.sources: set[Source] = set()
         self._file = file
+        self._names = [name for name, _ in parts]
         self._checks = checks
         self._threaded = threaded  # If not, a streaming tool is reading, and soon drops the results.
-        # Members are (start, end, CRC, tensor name, Spec, index in the results, Piece unless it is simple).
-        self._small: dict[Source, list[Wanted]] = defaultdict(list)
-        self._large: list[tuple[str, Spec, Piece, Region, Array]] = []
-        self._tasks: list[tuple[str | None, Callable[[], None]]] = []
+        self._is_local = file.tuning.threads is None
+        self._small_limit = TINY_PIECE if self._is_local else file.tuning.request
+        # A member is (start, end, CRC of that range, offset of the values, position in the results). The
+        # collector ignores a plain tuple of numbers; with named ones it triples the time of a large call.
+        self._small: dict[_Group, list[Wanted]] = defaultdict(list)
+        self._specs: list[Any] = [None] * len(parts)
+        self._encoded: dict[int, Piece] = {}
+        self._direct: list[_Direct] = []
+        self._large: list[_Large] = []
+        self._tasks: list[_Task] = []
+        self._add(parts)
 
-    def add(self, parts: Sequence[Part]) -> None:
-        small, limit = self._small, self._file.tuning.request
-        simple_pieces = self._file.simple_pieces([name for name, _ in parts])
-        for index, ((name, region), simple) in enumerate(zip(parts, simple_pieces, strict=True)):
-            if simple and region is None and simple[3].nbytes <= limit:
-                source, start, crc, spec = simple
-                small[source].append((start, start + spec.nbytes, crc, name, spec, index, None))
+    def _add(self, parts: Sequence[Part]) -> None:
+        specs, limit, is_local = self._specs, self._small_limit, self._is_local
+        last_source = None
+        members: list[Wanted] = []
+        for position, simple in enumerate(self._file.simple_pieces(self._names)):
+            if simple is None or parts[position][1] is not None:
+                self._add_part(position, *parts[position])
+                continue
+            source, start, crc, spec = simple
+            if spec.nbytes <= limit:
+                if source is not last_source:
+                    last_source, members = source, self._small[_Group(source)]
+                members.append((start, start + spec.nbytes, crc, start, position))
+                specs[position] = spec
+            elif is_local:
+                self._direct.append(_Direct(start, spec.nbytes, position, simple))
             else:
-                self._add_part(index, name, region)
+                self._add_part(position, *parts[position])
 
-    def _add_part(self, index: int, name: str, region: Region | None) -> None:
+    def _add_part(self, position: int, name: str, region: Region | None) -> None:
         spec, pieces = self._file.layout(name)
-        if region is None and len(pieces) == 1 and _is_plain(piece := pieces[0]):
-            start, size = piece.span[:2] if piece.span and self._file.verifies else (piece.offset, piece.size)
-            if piece.size <= piece.source.tuning.request and size <= run_limit(piece.source):
-                self._small[piece.source].append((start, start + size, piece.crc, name, spec, index, piece))
+        if region is None and len(pieces) == 1 and pieces[0].is_whole():
+            piece = pieces[0]
+            crc = piece.crc if self._file.verifies else None
+            is_own_span = crc is None or piece.span is None
+            if self._is_local and is_own_span and piece.size > TINY_PIECE and not piece.decoder:
+                simple = piece.source, piece.offset, crc, spec
+                self._direct.append(_Direct(piece.offset, piece.size, position, simple))
+                return
+            if piece.size <= piece.source.tuning.request and self._add_small(position, spec, piece, crc):
                 return
         try:
-            self._add_large(index, name, spec, pieces, region)
+            self._add_large(position, name, spec, pieces, region)
         except Error as error:
             raise self._file.explain(error.about(tensor=name)) from None
 
+    def _add_small(self, position: int, spec: Spec, piece: Piece, crc: int | None) -> bool:
+        """Returns whether the piece can be read in a run."""
+        source, span = piece.source, piece.span
+        start, size = piece.offset, piece.size
+        if crc is None or span is None:
+            group = _Group(source)
+        elif span.size <= self._longest_span(piece):
+            group = _Group(source, span.is_zip)
+            start, size = span.offset, span.size
+        elif piece.decoder:
+            return False  # It must be checked before it is decoded.
+        else:
+            account = self._checks.account(piece, self._names[position], self._file.explain)
+            group, crc = _Group(source, span.is_zip, account), None
+        self._small[group].append((start, start + size, crc, piece.offset, position))
+        self._specs[position] = spec
+        if piece.decoder:
+            self._encoded[position] = piece
+        return True
+
+    def _longest_span(self, piece: Piece) -> int:
+        """A longer one gets an account, which a loop over its tensors settles only once."""
+        limit = run_limit(piece.source)
+        if len(self._names) > 1 or piece.decoder:
+            return limit
+        return min(limit, piece.size + max(_SMALL_SURPLUS, piece.source.tuning.gap))
+
     def _add_large(
-        self, index: int, name: str, spec: Spec, pieces: Sequence[Piece], region: Region | None
+        self, position: int, name: str, spec: Spec, pieces: Sequence[Piece], region: Region | None
     ) -> None:
         region = whole(spec.shape) if region is None else region
         shape = tuple(map(len, region))
         origin = (0,) * len(shape)
+        if isinstance(pieces, Tiles):
+            pieces.require_stored(region)
+            pieces = pieces.near(region)
         met = []
-        for piece in pieces.near(region) if isinstance(pieces, Tiles) else pieces:
+        for piece in pieces:
             meeting = intersect(region, piece.start or origin, piece.shape_in(spec))
             if meeting:
                 piece.source.require(piece.offset + piece.size)
-                met.append((piece, *meeting))
-        if len(met) == 1 and met[0][0].decoder and met[0][0].shape is None and shape == spec.shape:
-            self._add_decoding(name, spec, met[0][0], partial(self.results.__setitem__, index))
-            return
-        for piece, _, _ in met:
+                self.sources.add(piece.source)
+                met.append((piece, meeting))
+        if len(met) == 1 and shape == spec.shape:
+            piece, _ = met[0]
+            if piece.decoder and piece.shape is None:
+                self._add_decoding(name, spec, piece, region, partial(self.results.__setitem__, position))
+                return
+        for piece, _ in met:
             stored_shape = piece.shape_in(spec)
             if piece.decoder and piece.size < math.prod(stored_shape):
                 # Under a byte an element may be a false claim: let the decoder object before we allocate.
                 piece.decoder.check(piece.stored(), spec.dtype, stored_shape)
-        result = self.results[index] = allocate(spec, shape, is_transient=not self._threaded)
-        for piece, placed, inside in met:
-            target = take(result, placed)
+        result = allocate(spec.dtype, shape, math.prod(shape) * spec.dtype.size, not self._threaded)
+        self.results[position] = result
+        for piece, meeting in met:
+            target = take(result, meeting.placed)
             if piece.decoder:
-                self._add_decoding(name, spec, piece, partial(_copy_region, target, inside))
+                self._add_decoding(name, spec, piece, meeting.inside, partial(target.__setitem__, ...))
             else:
-                self._large.append((name, spec, piece, inside, target))
+                self._large.append(_Large(name, spec, piece, meeting.inside, target))
 
-    def _add_decoding(self, name: str, spec: Spec, piece: Piece, deliver: Callable[[Array], None]) -> None:
+    def _add_decoding(
+        self, name: str, spec: Spec, piece: Piece, region: Region, deliver: Callable[[Array], None]
+    ) -> None:
         def decode() -> None:
-            if self._file.verifies and piece.crc is not None:
+            assert piece.decoder
+            shape, verifies = piece.shape_in(spec), self._file.verifies
+            is_whole = region == whole(shape)
+            if verifies and piece.crc is not None:
                 # First, so that damage is reported as damage and not as whatever the decoder trips over.
                 checks = PendingChecks()
                 checks.account(piece, name, self._file.explain)
+                checks.excuse_passed(is_partial=not is_whole, unread=piece.size)
                 checks.settle()
-            deliver(self._decode(spec, piece, piece.stored()))
+            if is_whole:
+                deliver(piece.decoder.decode(piece.stored(), spec.dtype, shape, verifies))
+            else:
+                deliver(piece.decoder.decode_region(piece.stored(), spec.dtype, shape, region, verifies))
 
-        self._tasks.append((name, decode))
-
-    def _decode(self, spec: Spec, piece: Piece, stored: Source) -> Array:
-        assert piece.decoder
-        shape = piece.shape_in(spec)
-        return piece.decoder.decode(stored, spec.dtype, shape, self._file.verifies)
+        self._tasks.append(_Task(name, decode))
 
     def run(self) -> None:
+        threads = self._file.tuning.threads if self._threaded else 1
+        total = self._add_runs()
+        total += sum(direct.size for direct in self._direct) + sum(job.target.nbytes for job in self._large)
+        if self._is_local and total < _WORTH_THREADS:
+            threads = 1
+        threads = thread_count(threads)
         tuning = self._file.tuning
-        threads = tuning.threads if self._threaded else 1
-        tiny = []
-        for source, wanted in self._small.items():
-            for run in group_runs(source, wanted):
-                if tuning.threads is None and run.end - run.start < _TINY_PIECE * len(run.members):
-                    tiny.append(run)
-                else:
-                    self._tasks.append((None, partial(self._read_runs, [run])))
-        if tiny:
-            self._tasks.append((None, partial(self._read_runs, tiny)))
-        if self._large:
-            total = sum(target.nbytes for *_, target in self._large)
-            step = min(tuning.task, max(2 * tuning.request, -(-total // thread_count(threads))))
-            for job in self._large:
-                self._add_extents(*job, step)
-        gather(self._perform, self._tasks, threads)
-        self._tasks.clear()  # They refer back to this plan, and a cycle would keep the results alive.
-
-    def _perform(self, task: tuple[str | None, Callable[[], None]]) -> None:
+        step = min(tuning.task, max(2 * tuning.request, -(-total // threads)))
+        for job in self._large:
+            self._add_extents(job, step)
+        shared = self._add_directs(total // (4 * threads) if threads > 1 else total)
         try:
-            task[1]()
-        except Error as error:
-            raise self._file.explain(error.about(tensor=task[0])) from None
-        except MemoryError:
-            reason = "the values do not fit in memory. Read fewer tensors at a time."
-            raise ResourceExhaustedError(reason, path=self._file.path, tensor=task[0]) from None
+            gather(self._perform, self._tasks, threads)
+        finally:
+            self._tasks.clear()  # They refer back to this plan, and a cycle would keep the results alive.
+        self._read_directs(shared, is_shared=True)
 
-    def _add_extents(
-        self, name: str, spec: Spec, piece: Piece, region: Region, target: Array, step: int
-    ) -> None:
+    def _add_runs(self) -> int:
+        """Returns their size."""
+        tiny, total = [], 0
+        for group, members in self._small.items():
+            self.sources.add(group.source)
+            for run in group_runs(group.source, members):
+                total += run.end - run.start
+                if self._is_local and run.is_tiny():
+                    tiny.append((group, run))
+                else:
+                    self._tasks.append(_Task(None, partial(self._read_runs, [(group, run)])))
+        if tiny:
+            self._tasks.insert(0, _Task(None, partial(self._read_runs, tiny)))
+        return total
+
+    def _add_directs(self, longest: int) -> list[_Direct]:
+        """Make tasks of them, in file order. Returns those too long to leave to one thread."""
+        shared = []
+        batch: list[_Direct] = []
+        size = 0
+        for direct in sorted(self._direct, key=lambda direct: direct.offset):
+            self.sources.add(direct.piece[0])
+            if direct.size > max(min(longest, 4 * self._file.tuning.task), _WORTH_THREADS) and self._threaded:
+                shared.append(direct)
+                continue
+            if not batch or size >= _WORTH_THREADS:
+                batch, size = [], 0
+                self._tasks.append(_Task(None, partial(self._read_directs, batch)))
+            batch.append(direct)
+            size += direct.size
+        return shared
+
+    def _add_extents(self, job: _Large, step: int) -> None:
+        name, spec, piece, region, target = job
         checked = self._file.verifies and piece.crc is not None
         account = self._checks.account(piece, name, self._file.explain) if checked else None
         width = spec.dtype.size // (2 if spec.dtype.is_complex else 1)
@@ -206,67 +272,72 @@ class _Plan:
         batch: list[Extent] = []
         size = 0
         for extent in extents(piece.offset, shape, piece.order, region, target, piece.source.tuning, step):
+            if not batch or size >= step:
+                batch, size = [], 0
+                self._tasks.append(_Task(name, partial(_read_extents, piece.source, batch, account, swap)))
             batch.append(extent)
             size += extent.size + piece.source.tuning.gap
-            if size >= step:
-                self._tasks.append((name, partial(_read_extents, piece.source, batch, account, swap)))
-                batch, size = [], 0
-        if batch:
-            self._tasks.append((name, partial(_read_extents, piece.source, batch, account, swap)))
 
-    def _read_runs(self, runs: Iterable[Run]) -> None:
-        results, verifies, ndarray = self.results, self._file.verifies, np.ndarray
-        for run in runs:
-            source, first = run.source, run.start
-            data = _fetch(run)
-            passed = None
-            for start, end, crc, name, spec, index, piece in run.members:
-                stored = data[start - first : end - first]
-                span = piece and piece.span
-                if verifies and crc is not None and (span is None or (span, crc) != passed):
-                    if (crc_function(span.is_zip) if span else crc32c)(stored, 0) != crc:
-                        raise mismatch(source, start, end - start).about(tensor=name)
-                    passed = span and (span, crc)
-                if span:
-                    stored = data[piece.offset - first : piece.offset - first + piece.size]
-                if piece is None or piece.decoder is None:
-                    results[index] = ndarray(spec.shape, spec.dtype.numpy, stored).copy()
-                    continue
-                try:
-                    results[index] = self._decode(spec, piece, BytesSource(stored, source.name))
-                except Error as error:
-                    raise error.about(path=source.name, tensor=name) from None
+    def _perform(self, task: _Task) -> None:
+        try:
+            task.perform()
+        except Error as error:
+            raise self._file.explain(error.about(tensor=task.tensor)) from None
+        except MemoryError:
+            reason = "the values do not fit in memory. Read fewer tensors at a time."
+            raise ResourceExhaustedError(reason, path=self._file.path, tensor=task.tensor) from None
 
+    def _read_directs(self, batch: Iterable[_Direct], is_shared: bool = False) -> None:
+        for direct in batch:
+            name = self._names[direct.position]
+            self.results[direct.position] = read_direct(
+                self._file, name, direct.piece, is_shared=is_shared, is_transient=not self._threaded
+            )
 
-def _copy_region(target: Array, region: Region, decoded: Array) -> None:
-    target[...] = take(decoded, region)
+    def _read_runs(self, runs: Iterable[tuple[_Group, Run]]) -> None:
+        results, specs, encoded, ndarray = self.results, self._specs, self._encoded, np.ndarray
+        for group, run in runs:
+            first, data = run.start, self._fetch(run)
+            if group.account:
+                crc = crc_function(group.is_zip)(data, 0)
+                group.account.parts.append(Checked(run.start, run.end, crc))
+            elif self._file.verifies:
+                for start, end, _, _, position in run.failing(data, group.is_zip):
+                    raise mismatch(run.source, start, end - start).about(tensor=self._names[position])
+            for _, _, _, offset, position in run.members:
+                if position in encoded:
+                    results[position] = self._decode(position, data[offset - first :])
+                else:
+                    dtype, shape, _ = specs[position]
+                    results[position] = ndarray(shape, dtype.numpy, data, offset - first).copy()
 
+    def _decode(self, position: int, data: memoryview) -> Array:
+        piece, spec = self._encoded[position], self._specs[position]
+        assert piece.decoder
+        stored = BytesSource(data[: piece.size], piece.source.name)
+        try:
+            return piece.decoder.decode(stored, spec.dtype, spec.shape, self._file.verifies)
+        except Error as error:
+            raise error.about(path=piece.source.name, tensor=self._names[position]) from None
 
-def _fetch(run: Run) -> memoryview:
-    data = scratch(run.end - run.start).data
-    try:
-        run.source.read_into(run.start, data)
-    except TruncatedError as error:
-        cut = (member for member in run.members if member[1] > run.source.size)
-        raise error.about(tensor=next(cut, run.members[-1])[3]) from None
-    except Error as error:
-        raise error.about(tensor=run.members[0][3]) from None
-    return data
+    def _fetch(self, run: Run) -> memoryview:
+        data = scratch(run.end - run.start).data
+        try:
+            run.source.read_into(run.start, data)
+        except Error as error:
+            reached = run.source.size if isinstance(error, TruncatedError) else 0
+            failed = [position for _, end, _, _, position in run.members if end > reached]
+            raise error.about(tensor=self._names[failed[0] if failed else run.members[-1][-1]]) from None
+        return data
 
 
 def _read_extents(source: Source, batch: list[Extent], account: Account | None, swap: int) -> None:
-    function = crc_function(account.is_zip) if account else None
-    request = max(source.tuning.request, _CACHED_BYTES)
+    checksum = crc_function(account.is_zip) if account else None
     for offset, size, target, strides in batch:
         data = byte_view(target) if strides is None else scratch(size).data
-        crc = 0
-        for start in range(0, size, request):
-            part = data[start : start + request]
-            source.read_into(offset + start, part)
-            if function:
-                crc = function(part, crc)
+        crc = fill(source, offset, data, checksum)
         if account:
-            account.parts.append((offset, offset + size, crc))
+            account.parts.append(Checked(offset, offset + size, crc))
         if swap:
             np.frombuffer(data, f"u{swap}").byteswap(inplace=True)
         if strides is not None:

@@ -19,8 +19,13 @@ class Extent(NamedTuple):
     strides: Shape | None
 
 
-def intersect(region: Region, start: Shape, shape: Shape) -> tuple[tuple[slice, ...], Region] | None:
-    """Where a piece meets a region: the part of the result, and the same elements in the piece's indices."""
+class Meeting(NamedTuple):
+    placed: tuple[slice, ...]  # A part of the result.
+    inside: Region  # The same elements, in the piece's indices.
+
+
+def intersect(region: Region, start: Shape, shape: Shape) -> Meeting | None:
+    """Where a piece meets a region."""
     placed, inside = [], []
     for wanted, first, length in zip(region, start, shape, strict=True):
         place = slice(bisect_left(wanted, first), bisect_left(wanted, first + length))
@@ -29,7 +34,7 @@ def intersect(region: Region, start: Shape, shape: Shape) -> tuple[tuple[slice, 
             return None
         placed.append(place)
         inside.append(range(met.start - first, met[-1] + 1 - first, met.step))
-    return tuple(placed), tuple(inside)
+    return Meeting(tuple(placed), tuple(inside))
 
 
 def extents(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from tfless.errors import Error, MissingFileError
@@ -38,6 +38,17 @@ class StoredFile(TensorFile):
         self.tuning = source.tuning
         self.verifies = verify
 
+    def __getitem__(self, name: str) -> Array:
+        # One plain local tensor needs no plan: there is nothing to merge it with, and no requests to overlap.
+        is_local = self.tuning.threads is None
+        piece = self.simple_piece(name) if is_local and isinstance(name, str) and not self.closed else None
+        if piece is None:
+            return self.read([(name, None)])[0]
+        array = _engine().read_direct(self, name, piece, is_shared=True)
+        if not self.has_checksums:
+            self.require_unchanged([piece[0]])
+        return array
+
     def add_source(self, source: Source) -> Source:
         """Count one more file as the model's: it is watched for change, fingerprinted and closed.
 
@@ -50,7 +61,7 @@ class StoredFile(TensorFile):
         return source
 
     def require_unchanged(self, read: Iterable[Source]) -> None:
-        """Without checksums, only this notices that the main file, or one that was `read`, is not as it was."""
+        """Without checksums, only this notices a change to the main file, or to one that was `read`."""
         for source in {self.sources[0], *read}:
             if source.has_changed():
                 raise changed(source.name)
@@ -63,16 +74,23 @@ class StoredFile(TensorFile):
         except Error as error:
             raise self.explain(error.about(tensor=name)) from None
 
+    def simple_piece(self, name: str) -> SimplePiece | None:
+        """Hook: what `layout` would say, for less, of a tensor that is one plain piece.
+
+        None where it is not, or anything is amiss: `layout` then decides.
+        """
+        return None
+
     def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
-        """Hook: a short cut past `layout` for files of very many tensors. None where it does not apply."""
-        return [None] * len(names)
+        """Hook: the same for many tensors, where that is cheaper still."""
+        return map(self.simple_piece, names)
 
     def explain(self, error: Error) -> Error:
         """Hook: the error to raise for a failed read, with whatever more the format can tell of the cause."""
         return error.about(path=self.path)
 
     def is_splittable(self, name: str) -> bool:
-        return not any(piece.decoder for piece in self.layout(name)[1])
+        return all(piece.decoder is None or piece.decoder.can_seek for piece in self.layout(name)[1])
 
     def release(self) -> None:
         for source in self.sources:
@@ -105,14 +123,26 @@ class StoredFile(TensorFile):
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]: ...
 
     def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
-        from tfless.tensors.read import read_parts
-
-        return read_parts(self, parts, checks, threaded)
+        return _engine().read_parts(self, parts, checks, threaded)
 
     def _map(self, names: Sequence[str]) -> dict[str, Array]:
-        from tfless.tensors.read import map_tensors
+        from tfless.tensors.mapped import map_tensors
 
         return map_tensors(self, names)
+
+
+class _Engine:
+    """The functions that need NumPy. An import statement in each read would add a fifth to a small one."""
+
+    def __init__(self) -> None:
+        from tfless.tensors.direct import read_direct
+        from tfless.tensors.read import read_parts
+
+        self.read_direct = read_direct
+        self.read_parts = read_parts
+
+
+_engine = cache(_Engine)
 
 
 def _fingerprint_of(sample: int, source: Source) -> Fingerprint | None:

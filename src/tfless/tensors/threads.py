@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+from tfless.storage.read_ahead import in_threads
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 # More threads than this only queue for the GIL and the memory bus, and each holds a buffer.
 MAX_THREADS = 8
+_MOST_HELPERS = 64  # For all calls at once, remote ones included.
 
 
 class Mapper(Protocol):
@@ -34,9 +35,9 @@ def thread_count(wanted: int | None = None) -> int:
 
 
 def gather(work: Callable[[Task], Result], tasks: Sequence[Task], threads: int | None = None) -> list[Result]:
-    """All the results, with the least delay: the calling thread works too, beside a standing pool."""
-    helpers = min(thread_count(threads), len(tasks)) - 1 if len(tasks) > 1 else 0
-    if not helpers:
+    """All the results, with the least delay: the calling thread works too, beside standing helpers."""
+    count = min(thread_count(threads), len(tasks)) if len(tasks) > 1 else 1
+    if count == 1:
         return list(map(work, tasks))
     results: list[Any] = [None] * len(tasks)
     pending = deque(enumerate(tasks))
@@ -52,15 +53,16 @@ def gather(work: Callable[[Task], Result], tasks: Sequence[Task], threads: int |
         finally:
             pending.clear()  # After an error or Ctrl-C, the other threads stop too.
 
-    futures = []
-    with suppress(RuntimeError):  # The interpreter is shutting down, as in an atexit hook: work alone.
-        futures = [_pool().submit(drain) for _ in range(helpers)]
+    helpers = _helpers
+    requests = [_Request(drain) for _ in range(count - 1)]
     try:
+        helpers.ask(requests)
         drain()
     finally:
-        failures = [future.exception() for future in futures if not future.cancel()]
-    for failure in filter(None, failures):
-        raise failure
+        helpers.dismiss(requests)
+    for request in requests:
+        if request.failure:
+            raise request.failure
     return results
 
 
@@ -70,29 +72,66 @@ def stream(
     """The results in order, computed only a little ahead of their use, so that memory stays bounded."""
     if len(tasks) < 2:
         yield from map(work, tasks)
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    count = thread_count(threads)
-    pool = ThreadPoolExecutor(count, "tfless")
-    ahead: deque[Future[Result]] = deque()
-    try:
-        for task in tasks:
-            ahead.append(pool.submit(work, task))
-            if len(ahead) > count + 1:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    else:
+        yield from in_threads(work, tasks, thread_count(threads))
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    from concurrent.futures import ThreadPoolExecutor
+class _Request:
+    """For one thread's help. Whoever takes the lock first has it: the helper, or a caller that is done."""
 
-    return ThreadPoolExecutor(64, "tfless")
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.work: Callable[[], None] | None = work
+        self.failure: BaseException | None = None
+        self.lock = threading.Lock()
+
+    def serve(self) -> None:
+        if not self.lock.acquire(blocking=False):
+            return
+        try:
+            if work := self.work:
+                work()
+        except BaseException as failure:
+            self.failure = failure
+        finally:
+            self.lock.release()
 
 
+class _Helpers:
+    """Standing threads. An executor's futures take as long as reading half a megabyte."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[_Request] = SimpleQueue()
+        self._wanted: set[_Request] = set()
+        self._threads: list[threading.Thread] = []
+
+    def ask(self, requests: Sequence[_Request]) -> None:
+        self._wanted.update(requests)
+        for request in requests:
+            self._queue.put(request)
+        with suppress(RuntimeError):  # No thread can start, as in an atexit hook: the caller works alone.
+            while len(self._threads) < min(len(self._wanted), _MOST_HELPERS):
+                thread = threading.Thread(target=self._serve, name="tfless", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+
+    def dismiss(self, requests: Sequence[_Request]) -> None:
+        """Wait for the helpers that have begun, and withdraw the requests that none has."""
+        self._wanted.difference_update(requests)
+        for request in requests:
+            request.work = None  # It may wait in the queue, and must not keep the results alive.
+        for request in requests:
+            request.lock.acquire()
+
+    def _serve(self) -> None:
+        while True:
+            self._queue.get().serve()
+
+
+def _forget_helpers() -> None:
+    global _helpers
+    _helpers = _Helpers()
+
+
+_helpers = _Helpers()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_forget_helpers)

@@ -15,7 +15,7 @@ def byte_size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def some(names: Collection[str], most: int = 5) -> str:
@@ -26,4 +26,6 @@ def some(names: Collection[str], most: int = 5) -> str:
 
 def figure(value: float | None) -> str:
     """A statistic: integers in full, floats to four digits."""
-    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, int) else f"{value:.4g}"

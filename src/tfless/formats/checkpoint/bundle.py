@@ -9,34 +9,37 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import chain
-from typing import Any
+from itertools import chain, compress, repeat
 
 from tfless import dtypes
-from tfless.errors import DataLossError, Error, UnavailableError, UnimplementedError
+from tfless.errors import DataLossError, Error, UnimplementedError
 from tfless.formats.checkpoint.diagnosis import Diagnosis, Stored
+from tfless.formats.checkpoint.entries import columns, usual_head
 from tfless.formats.checkpoint.files import CheckpointFiles
-from tfless.formats.checkpoint.header import check_version, read_spec, to_key, to_name
-from tfless.formats.checkpoint.object_graph import GRAPH_KEY, ObjectGraph
-from tfless.formats.checkpoint.slices import check_cover, read_slice
+from tfless.formats.checkpoint.header import check_version, read_spec, to_key
+from tfless.formats.checkpoint.keys import GRAPH_KEY
+from tfless.formats.checkpoint.object_graph import ObjectGraph
+from tfless.formats.checkpoint.sliced import SlicedFile
+from tfless.formats.checkpoint.slices import Slice, read_slice
+from tfless.formats.checkpoint.string_regions import KEPT_FROM_BYTES
 from tfless.formats.checkpoint.strings import StringDecoder, VariantDecoder
-from tfless.formats.checkpoint.table import Table, unmask
+from tfless.formats.checkpoint.table import Entries, Table, unmask
 from tfless.proto.schema import Message, message_class, parse
 from tfless.storage.source import Source
+from tfless.tensors.checksums import require_damage
 from tfless.tensors.file import Followup, Label
-from tfless.tensors.pieces import BIG_ENDIAN_HOST, Piece, SimplePiece, Spec, make_spec
-from tfless.tensors.roles import Roles, roles_from_names
-from tfless.tensors.stored import StoredFile
-from tfless.tensors.tiles import Tiles
+from tfless.tensors.pieces import BIG_ENDIAN_HOST, Piece, Region, SimplePiece, Spec, make_spec
+from tfless.tensors.roles import Roles
+from tfless.tensors.stored import PINNED_FILES
 
-_BULK = 64  # From this many tensors, one parse of all their entries is quicker.
-_PINNED_SHARDS = 32
+_BULK = 8  # From this many tensors, one parse of all their entries is quicker.
 # Past this many look-ups, parsing the whole index once is cheaper than searching it again and again.
 _SEARCHES_PER_BLOCK = 200
 
 
-class Bundle(StoredFile):
+class Bundle(SlicedFile):
     format = "V2 checkpoint"
     has_checksums = True
 
@@ -47,8 +50,7 @@ class Bundle(StoredFile):
         self._searches_left = _SEARCHES_PER_BLOCK * len(table.blocks)
         self._entries: dict[str, bytes] | None = None
         self._slice_entries: dict[bytes, bytes] = {}
-        self._specs: dict[bytes, Spec] = {}
-        self._partitions: dict[str, list[Piece]] = {}
+        self._kept_pieces: dict[str, Sequence[Piece]] = {}  # Those that are costly to find again.
         self._shards: dict[int, Source] = {}
         self._shards_by_name: dict[str | None, Source] = {}
         self._parse_entry = message_class("checkpoint", "BundleEntryProto").FromString
@@ -61,7 +63,7 @@ class Bundle(StoredFile):
             raise DataLossError(f"the byte order {fields.endianness} is unknown.", path=table.source.name)
         self._shard_count: int = fields.num_shards
         self._big_endian: bool = fields.endianness == 1
-        for shard in range(min(self._shard_count, _PINNED_SHARDS)):
+        for shard in range(min(self._shard_count, PINNED_FILES)):
             self._shard(shard).pin()
 
     # The index.
@@ -71,7 +73,7 @@ class Bundle(StoredFile):
             self._entries = self._index(map(self._table.entries, self._table.blocks))
         return self._entries
 
-    def _index(self, blocks: Iterable[tuple[list[bytes], list[bytes]]]) -> dict[str, bytes]:
+    def _index(self, blocks: Iterable[Entries]) -> dict[str, bytes]:
         keys: list[bytes] = []
         values: list[bytes] = []
         for block_keys, block_values in blocks:
@@ -81,10 +83,8 @@ class Bundle(StoredFile):
             values += block_values
         first_name = bisect_left(keys, b"\1")  # The header and the slices' keys sort before every name.
         self._slice_entries = dict(zip(keys[:first_name], values, strict=False))
-        try:
-            return dict(zip(map(bytes.decode, keys[first_name:]), values[first_name:], strict=True))
-        except UnicodeDecodeError:
-            return dict(zip(map(to_name, keys[first_name:]), values[first_name:], strict=True))
+        names = map(bytes.decode, keys[first_name:], repeat("utf-8"), repeat("surrogateescape"))
+        return dict(zip(names, values[first_name:], strict=True))
 
     def survey(self) -> tuple[Iterable[str], list[Error]]:
         if self._entries is not None:
@@ -93,10 +93,8 @@ class Bundle(StoredFile):
         for block in self._table.blocks:
             try:
                 blocks.append(self._table.entries(block))
-            except UnavailableError:
-                raise
             except Error as error:
-                problems.append(error)
+                problems.append(require_damage(error))
         entries = self._index(blocks)
         if not problems:
             self._entries = entries
@@ -122,29 +120,17 @@ class Bundle(StoredFile):
             raise error.about(path=self._table.source.name, tensor=name) from None
 
     def _all_specs(self) -> dict[str, Spec]:
-        entries = map(self._names().__getitem__, self.names)
-        return dict(zip(self.names, self._specs_of(self.names, entries), strict=True))
-
-    def _specs_of(self, names: Iterable[str], entries: Iterable[bytes]) -> list[Spec]:
-        known = self._specs.get
-        return [
-            known(entry[: 4 + entry[3]] if len(entry) > 3 else b"") or self.spec(name)
-            for name, entry in zip(names, entries, strict=True)
-        ]
+        heads = map(usual_head, map(self._names().__getitem__, self.names))
+        named = zip(self.names, heads, strict=True)
+        return {name: head.spec if head else self.spec(name) for name, head in named}
 
     def _spec(self, name: str, entry: bytes) -> Spec:
-        # An entry starts 08 dtype 12 length shape. Models repeat a few of those thousands of times.
-        start = entry[: 4 + entry[3]] if len(entry) > 3 else b""
-        if spec := self._specs.get(start):
-            return spec
+        if head := usual_head(entry):
+            return head.spec
         fields = self._fields(entry)
         spec = read_spec(fields.dtype, fields.shape, fields.size)
         if spec.dtype.is_object and fields.slices:
-            return spec._replace(nbytes=sum(piece.size for piece in self._partition(name, spec, fields)))
-        if not spec.dtype.is_object and start[:3:2] == b"\x08\x12" and start[3] < 0x80:
-            leading = self._fields(start)
-            if (leading.dtype, leading.shape) == (fields.dtype, fields.shape):
-                self._specs[start] = spec
+            return spec._replace(nbytes=sum(piece.size for piece in self._pieces(name, spec)))
         return spec
 
     def _fields(self, entry: bytes) -> Message:
@@ -155,55 +141,96 @@ class Bundle(StoredFile):
 
     # The data.
 
+    def simple_piece(self, name: str) -> SimplePiece | None:
+        try:
+            entry = self._entry(name)
+            head = usual_head(entry) if entry else None
+            if head is None or self._big_endian != BIG_ENDIAN_HOST:
+                return None
+            fields = self._parse_entry(entry)
+            if fields.size != head.spec.nbytes:
+                return None
+            return self._shard(head.shard), fields.offset, unmask(fields.crc32c), head.spec
+        except Error as error:
+            require_damage(error.about(tensor=name))
+            return None
+
     def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
         if len(names) < _BULK or self._entries is None or self._big_endian != BIG_ENDIAN_HOST:
             return super().simple_pieces(names)
-        from tfless.formats.checkpoint.columns import places
+        return self._simple_pieces_in_bulk(list(map(self._entries.get, names, repeat(b""))))
 
-        try:
-            entries = list(map(self._entries.__getitem__, names))
-            specs = self._specs_of(names, entries)
-            shards, offsets, sizes, crcs = places(entries)
-            is_simple = (
-                (sizes == [spec.nbytes * (spec.dtype.size > 0) for spec in specs])
-                & (sizes > 0)
-                & (offsets >= 0)
-            )
-            sources = {number: self._shard(number) for number in set(shards[is_simple].tolist())}
-        except (KeyError, Error):  # An unknown name or a bad entry: `layout` will say which.
-            return super().simple_pieces(names)
-        pieces: list[Any] = list(
-            zip(map(sources.get, shards.tolist()), offsets.tolist(), crcs.tolist(), specs, strict=True)
-        )
-        for index in (~is_simple).nonzero()[0].tolist():
-            pieces[index] = None
-        return pieces
+    def _simple_pieces_in_bulk(self, entries: list[bytes]) -> Iterator[SimplePiece | None]:
+        heads = list(map(usual_head, entries))
+        rows = zip(*columns(list(compress(entries, heads))), strict=True)
+        for head in heads:
+            if head is None:
+                yield None
+                continue
+            spec, number = head
+            offset, size, masked_crc = next(rows)
+            if size == spec.nbytes and 0 <= number < self._shard_count:
+                yield self._shards.get(number) or self._shard(number), offset, unmask(masked_crc), spec
+            else:
+                yield None
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
-        if known := self._partitions.get(name):
+        if known := self._kept_pieces.get(name):
             return known
         try:
             fields = self._fields(self._entry(name) or b"")
-            return self._partition(name, spec, fields) if fields.slices else [self._piece(spec, fields)]
+            pieces = self._join(name, spec) if fields.slices else [self._piece(spec, fields)]
         except Error as error:
             raise error.about(path=self._table.source.name) from None
+        if fields.slices or (spec.dtype.is_object and spec.nbytes > KEPT_FROM_BYTES):
+            self._kept_pieces[name] = pieces
+        return pieces
 
-    def _partition(self, name: str, spec: Spec, fields: Message) -> list[Piece]:
-        if known := self._partitions.get(name):
-            return known
-        slices = [read_slice(to_key(name), spec.shape, proto) for proto in fields.slices]
-        check_cover(spec.shape, slices)
-        pieces = Tiles()
+    def stored_slices(self, name: str) -> Sequence[Region]:
+        regions = super().stored_slices(name)
+        return () if regions and self._was_cut_to_fit(name, regions) else regions
+
+    def _was_cut_to_fit(self, name: str, regions: Sequence[Region]) -> bool:
+        """Whether TF2's MaxShardSizePolicy made the slices. Its variables are restored whole.
+
+        It starts a data file at every cut, wherever that falls. A ShardedVariable is cut into even rows.
+        """
+        if GRAPH_KEY not in self:
+            return False
+        spec, pieces = self.layout(name)
+        rows = [len(region[0]) for region in regions]
+        is_even = sum(rows) == spec.shape[0] and max(rows) - min(rows) <= 1
+        return not is_even and len({piece.source for piece in pieces}) == len(pieces) > 1
+
+    def _partitioned_names(self) -> Iterator[str]:
+        names, _ = self.survey()
+        if any(self._slice_entries):
+            for name in names:
+                entry = self._entry(name) or b""
+                with suppress(DataLossError):
+                    if not usual_head(entry) and self._fields(entry).slices:
+                        yield name
+
+    def _stated_spec(self, name: str) -> Spec:
+        fields = self._fields(self._entry(name) or b"")
+        return read_spec(fields.dtype, fields.shape, 0)
+
+    def _slices(self, name: str) -> list[Slice]:
+        fields = self._fields(self._entry(name) or b"")
+        key, shape = to_key(name), tuple(dim.size for dim in fields.shape.dim)
+        return [read_slice(key, shape, proto) for proto in fields.slices]
+
+    def _slice_pieces(self, name: str, spec: Spec, slices: Sequence[Slice]) -> list[Piece]:
+        pieces = []
         for part in slices:
             entry = self._slice_entries.get(part.key) or self._search(part.key)
             if entry is None:
                 raise DataLossError(f"the index lists its slice {part} but has no entry for it.")
             stored = self._fields(entry)
-            if (stored.dtype, tuple(dim.size for dim in stored.shape.dim)) != (fields.dtype, part.shape):
+            if (stored.dtype, tuple(dim.size for dim in stored.shape.dim)) != (spec.dtype.enum, part.shape):
                 raise DataLossError(f"its slice {part} is stored with another dtype or shape.")
             piece = self._piece(make_spec(spec.dtype, part.shape, stored.size), stored)
             pieces.append(piece._replace(start=part.start, shape=part.shape))
-        self._partitions[name] = pieces
         return pieces
 
     def _piece(self, spec: Spec, fields: Message) -> Piece:
@@ -245,9 +272,8 @@ class Bundle(StoredFile):
 
     def _stored_ranges(self) -> Iterator[Stored]:
         names, _ = self.survey()
-        for entry in chain(
-            map(self._entry, names), (self._slice_entries[key] for key in self._slice_entries if key)
-        ):
+        slice_entries = [entry for key, entry in self._slice_entries.items() if key]
+        for entry in chain(map(self._entry, names), slice_entries):
             try:
                 fields = self._fields(entry or b"")
                 shard = self._shard(fields.shard_id)
@@ -274,7 +300,8 @@ class Bundle(StoredFile):
         """None if the checkpoint is name-based."""
         if GRAPH_KEY not in self:
             return None
-        spec, (piece, *_) = self.layout(GRAPH_KEY)
+        spec, pieces = self.layout(GRAPH_KEY)
+        piece = pieces[0]
         try:
             if spec.shape or not isinstance(piece.decoder, StringDecoder):
                 raise DataLossError("it should be one string.")
@@ -287,21 +314,21 @@ class Bundle(StoredFile):
         # An index alone still lists. Without the graph, fewer tensors count as anything but weights.
         try:
             return self.object_graph()
-        except UnavailableError:
-            raise
-        except Error:
+        except Error as error:
+            require_damage(error)
             return None
 
     @cached_property
     def roles(self) -> Roles:
-        roles = roles_from_names(self.intact_specs()[0])
-        if graph := self._graph_if_readable:
-            graph.refine_roles(roles)
-        return roles
+        from tfless.formats.checkpoint.roles import checkpoint_roles
+
+        return checkpoint_roles(self.intact_specs()[0], self._graph_if_readable, self.files)
 
     def labels(self) -> Mapping[str, Label]:
         return (self._graph_if_readable or ObjectGraph(b"", list(self.survey()[0]))).labels()
 
     def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
+        from tfless.formats.checkpoint.object_pruning import follow_edit
+
         graph = self.object_graph()
-        return graph.follow_edit(kept, altered) if graph else super().follow_edit(kept, altered)
+        return follow_edit(graph, kept, altered) if graph else super().follow_edit(kept, altered)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
@@ -51,14 +52,15 @@ class Diagnosis:
                     cause = None
                 self._causes[shard, type(error)] = cause
         cause = self._causes[shard, type(error)]
-        if cause is None and shard in self._unproven and FLIPPED in error.reason:
+        is_hedged = _MAYBE_OTHER_SAVE in error.reason
+        if cause is None and shard in self._unproven and FLIPPED in error.reason and not is_hedged:
             reason = error.reason.replace(FLIPPED, f"{FLIPPED} {_MAYBE_OTHER_SAVE}")
             return ChecksumError(reason, path=shard.name, tensor=error.tensor)
         return error if cause is None else type(cause)(cause.reason, path=shard.name, tensor=error.tensor)
 
     def _cause(self, error: Error, shard: Source) -> Error | None:
         if isinstance(error, MissingFileError):
-            return MissingFileError(self._why_missing)
+            return MissingFileError(self._why_missing + self._renaming_hint(shard))
         if not isinstance(error, TruncatedError | ChecksumError):
             return None
         for stored in self._ranges:
@@ -89,6 +91,13 @@ class Diagnosis:
             )
         return None
 
+    def _renaming_hint(self, shard: Source) -> str:
+        prefix, suffixes = self._files.name, re.findall(r"\.data-\d+-of-\d+", shard.name)
+        for name in (prefix, f"{prefix}.data"):
+            if suffixes and name and (self._files.folder / name).is_file():
+                return f" If {name} is that file without its suffix, rename it to {prefix}{suffixes[-1]}."
+        return ""
+
     @cached_property
     def _why_missing(self) -> str:
         reason = (
@@ -96,7 +105,8 @@ class Diagnosis:
             f"{self._files.name}.data-* files into the same folder."
         )
         if others := self._files.data_file_names():
-            reason += f" The folder has {', '.join(others[:3])}{', ...' * (len(others) > 3)}."
+            shown = [*others[:3], "..."] if len(others) > 3 else others
+            reason += f" The folder has {', '.join(shown)}."
         return reason
 
 

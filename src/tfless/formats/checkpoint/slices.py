@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -17,9 +16,12 @@ from typing import NamedTuple
 
 from tfless.errors import DataLossError
 from tfless.proto.schema import Message
-from tfless.tensors.pieces import Shape
+from tfless.tensors.pieces import Region, Shape, whole
+from tfless.tensors.tiles import describe
 
 WHOLE_AXIS = -1
+# Gaps are found in time that grows with their number times the slices'. Past this, none of it can be read.
+MAX_GAPS = 64
 
 
 class Slice(NamedTuple):
@@ -27,12 +29,11 @@ class Slice(NamedTuple):
     start: Shape
     shape: Shape
 
+    def region(self) -> Region:
+        return tuple(range(at, at + size) for at, size in zip(self.start, self.shape, strict=True))
+
     def __str__(self) -> str:
-        return (
-            "["
-            + ", ".join(f"{at}:{at + size}" for at, size in zip(self.start, self.shape, strict=True))
-            + "]"
-        )
+        return describe([self.region()])
 
 
 def read_slice(name: bytes, shape: Shape, proto: Message) -> Slice:
@@ -54,7 +55,7 @@ def read_slice(name: bytes, shape: Shape, proto: Message) -> Slice:
 
 
 def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
-    escaped = re.sub(b"[\x00\xff]", lambda byte: b"\x00\xff" if byte[0] == b"\x00" else b"\xff\x00", name)
+    escaped = b"\x00\xff".join(part.replace(b"\xff", b"\xff\x00") for part in name.split(b"\x00"))
     rank = bytes([1, len(extents)]) if extents else b"\0"
     return b"".join((b"\0", escaped, b"\0\1", rank, *(_signed(n) for extent in extents for n in extent)))
 
@@ -66,16 +67,37 @@ def _signed(value: int) -> bytes:
     return (value & ((1 << 8 * size) - 1) ^ length_bits).to_bytes(size, "big")
 
 
-def check_cover(shape: Shape, slices: Sequence[Slice]) -> None:
-    """Raise unless the slices hold each element exactly once."""
+def find_gaps(shape: Shape, slices: Sequence[Slice]) -> list[Region]:
+    """The boxes that no slice holds. Raises if an element is held twice."""
     held, wanted = sum(math.prod(part.shape) for part in slices), math.prod(shape)
+    if held == wanted and (len(slices) < 2 or _tile(shape, slices)):
+        return []
     if held < wanted:
-        raise DataLossError(
-            f"its stored slices hold only {held:,} of its {wanted:,} elements. It was saved in part, or a "
-            "file with the rest is missing."
-        )
-    if held > wanted or (len(slices) > 1 and not _tile(shape, slices)):
-        raise DataLossError("its stored slices overlap, so its values are ambiguous.")
+        gaps = [whole(shape)]
+        for part in sorted(slices, key=lambda part: part.start):
+            region = part.region()
+            gaps = [rest for gap in gaps for rest in _without(gap, region)]
+            if len(gaps) > MAX_GAPS:
+                raise DataLossError(
+                    f"its stored slices hold only {held:,} of its {wanted:,} elements, with more than "
+                    f"{MAX_GAPS} gaps. It was saved in part, or a file with the rest is missing."
+                )
+        if sum(math.prod(map(len, gap)) for gap in gaps) == wanted - held:
+            return gaps
+    raise DataLossError("its stored slices overlap, so its values are ambiguous.")
+
+
+def _without(box: Region, hole: Region) -> list[Region]:
+    """Boxes that hold what is left of `box`."""
+    shared = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, hole, strict=True)]
+    if not all(shared):
+        return [box]
+    rest = []
+    for axis, inside in enumerate(shared):
+        for side in (range(box[axis].start, inside.start), range(inside.stop, box[axis].stop)):
+            if side:
+                rest.append((*shared[:axis], side, *box[axis + 1 :]))
+    return rest
 
 
 def _tile(shape: Shape, slices: Sequence[Slice]) -> bool:

@@ -10,14 +10,15 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from tfless.dtypes import DType
 from tfless.errors import DataLossError
+from tfless.formats.checkpoint.string_regions import Run, SeekingDecoder
 from tfless.formats.checkpoint.table import mask
 from tfless.proto.variant import Variant
-from tfless.proto.wire import Scanner, varint
+from tfless.proto.wire import MAX_VARINT_BYTES, Scanner, read_varint, varint
 from tfless.storage.source import Source
 from tfless.tensors.checksums import mismatch
 from tfless.tensors.crc import crc32c
@@ -27,7 +28,12 @@ _BATCH_BYTES = 4 << 20
 _BATCH_STRINGS = 1 << 15
 
 
-class StringDecoder(Decoder):
+class _Stretch(NamedTuple):
+    position: int
+    lengths: Array
+
+
+class StringDecoder(SeekingDecoder[_Stretch]):
     def __init__(self, crc: int, big_endian: bool) -> None:
         self._crc = crc
         self._order: Literal["big", "little"] = "big" if big_endian else "little"
@@ -53,20 +59,41 @@ class StringDecoder(Decoder):
 
     def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
         position, crc = self._header(stored, math.prod(shape))
-        for part in stored.scan(position, stored.size - position):
-            crc = crc32c(part, crc)
-        self._compare(stored, crc)
+        self._check_rest(stored, position, crc)
 
     def scalar(self, stored: Source, verify: bool) -> bytes:
         """A tensor of one string. It needs no NumPy, so `ls` can read the object graph."""
-        scanner = Scanner(stored)
-        length, position = scanner.varint(0) if stored.size > 4 else (-1, 0)
+        head = stored.head(max(stored.tuning.gap, MAX_VARINT_BYTES + 4))
+        length, position = read_varint(head, 0) if len(head) > 4 else (-1, 0)
         if position + 4 + length != stored.size or length < 0:
             raise _damaged(stored)
-        header = _hashed_length(length, self._order) + scanner.read(position, position + 4)
-        value = scanner.read(position + 4, stored.size)
+        header = _hashed_length(length, self._order) + head[position : position + 4]
+        value = head[position + 4 :] if len(head) == stored.size else stored.read(position + 4, length)
         self._compare(stored, crc32c(value, crc32c(header, 0)) if verify else self._crc)
         return value
+
+    def _survey(self, stored: Source, count: int, verify: bool) -> Iterator[Run[_Stretch]]:
+        import numpy as np
+
+        position, crc = self._header(stored, count)
+        if verify:
+            self._check_rest(stored, position, crc)
+        for lengths, _ in _length_batches(stored, count):
+            for part in _bounded(lengths):
+                yield Run(len(part), _Stretch(position, part.astype(np.min_scalar_type(part.max()))))
+                position += int(part.sum())
+
+    def _decode_run(self, stored: Source, stretch: _Stretch) -> Array:
+        import numpy as np
+
+        strings = np.empty(len(stretch.lengths), object)
+        _split(stored.read(stretch.position, int(stretch.lengths.sum())), stretch.lengths, strings)
+        return strings
+
+    def _check_rest(self, stored: Source, position: int, crc: int) -> None:
+        for part in stored.scan(position, stored.size - position):
+            crc = crc32c(part, crc)
+        self._compare(stored, crc)
 
     def _header(self, stored: Source, count: int) -> tuple[int, int]:
         """Where the strings start, and the CRC up to there."""
@@ -123,14 +150,27 @@ class VariantDecoder(Decoder):
 
 def encode_strings(strings: Sequence[bytes]) -> tuple[list[bytes], int]:
     """The stored bytes, in parts, and the entry's CRC."""
+    # Joining takes 80 bytes for each string while it lasts.
+    starts = range(0, len(strings), _BATCH_STRINGS)
+    return encode_string_batches(strings[start : start + _BATCH_STRINGS] for start in starts)
+
+
+def encode_string_batches(batches: Iterable[Sequence[bytes]]) -> tuple[list[bytes], int]:
+    """The same for a tensor that comes a little at a time. Only the stored bytes are kept."""
     import numpy as np
 
     from tfless.proto.varints import encode_varints
 
-    lengths = np.fromiter(map(len, strings), np.int64, len(strings))
-    crc = crc32c(_hashed_lengths(lengths, "little"), 0)
-    check, joined = struct.pack("<I", mask(crc)), b"".join(strings)
-    return [encode_varints(lengths), check, joined], crc32c(joined, crc32c(check, crc))
+    headers, bodies, crc = [], [], 0
+    for strings in batches:
+        lengths = np.fromiter(map(len, strings), np.int64, len(strings))
+        crc = crc32c(_hashed_lengths(lengths, "little"), crc)
+        headers.append(encode_varints(lengths))
+        bodies.append(b"".join(strings))
+    rest = [struct.pack("<I", mask(crc)), *bodies]
+    for part in rest:
+        crc = crc32c(part, crc)
+    return headers + rest, crc
 
 
 def encode_variants(variants: Sequence[Variant]) -> tuple[list[bytes], int]:

@@ -14,11 +14,11 @@ from __future__ import annotations
 import re
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from operator import lt
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tfless.errors import ChecksumError, DataLossError, Error, ResourceExhaustedError, TruncatedError
 from tfless.formats.foreign import identify
@@ -26,9 +26,7 @@ from tfless.proto.wire import Scanner, read_varint
 from tfless.storage.source import BytesSource, Source, Window
 from tfless.tensors.checksums import mismatch
 from tfless.tensors.crc import crc32c
-from tfless.tensors.pieces import Array, Span
-
-Number = TypeVar("Number", int, Array)
+from tfless.tensors.pieces import Span
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_SIZE = 48
@@ -49,9 +47,9 @@ def mask(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def unmask(masked: Number) -> Number:
-    rotated: Number = (masked - _MASK_DELTA) & 0xFFFFFFFF
-    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF  # type: ignore[no-any-return, unused-ignore]
+def unmask(masked: int) -> int:
+    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
+    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
 
 
 def is_table(source: Source) -> bool:
@@ -61,6 +59,11 @@ def is_table(source: Source) -> bool:
 class Handle(NamedTuple):
     offset: int
     size: int
+
+
+class Entries(NamedTuple):
+    keys: list[bytes]
+    values: list[Any]  # Bytes, or where the bytes lie.
 
 
 class Values(NamedTuple):
@@ -84,15 +87,21 @@ class Table:
         if not footer.endswith(MAGIC):
             raise _not_a_table(source)
         try:
-            index, _ = _handle(footer, _handle(footer, 0)[1])
+            _, after_metaindex = _handle(footer, 0)
+            index, _ = _handle(footer, after_metaindex)
             self._last_keys, handles = self.entries(index)
             self.blocks = [_handle(handle, 0)[0] for handle in handles]
         except Error as error:
             raise error.about(path=source.name) from None
-        ends = [0, *(offset + size + TRAILER_SIZE for offset, size in self.blocks)]
-        if any(block.offset < end for block, end in zip(self.blocks, ends, strict=False)):
-            raise self._malformed(index)
-        self._recent = lru_cache(maxsize=16)(lambda block: _read_block(source, block))
+        end = 0
+        for block in self.blocks:
+            if block.offset < end:
+                raise self._malformed(index)
+            end = block.offset + block.size + TRAILER_SIZE
+
+    @cached_property
+    def _recent(self) -> Callable[[Handle], bytes]:
+        return lru_cache(maxsize=16)(partial(_read_block, self._bytes))
 
     def block_of(self, key: bytes) -> Handle | None:
         """The one block that could hold `key`."""
@@ -116,7 +125,7 @@ class Table:
         except (ValueError, DataLossError):
             raise self._malformed(handle) from None
 
-    def entries(self, handle: Handle) -> tuple[list[bytes], list[bytes]]:
+    def entries(self, handle: Handle) -> Entries:
         """A block's keys and values."""
         block = _read_block(self._bytes, handle)
         return self._all_entries(handle, block, block, len(block))
@@ -144,9 +153,7 @@ class Table:
         if mask(crc) != stored_crc:
             raise _damaged(self._bytes, handle)
 
-    def _all_entries(
-        self, handle: Handle, block: Any, values: Any, size: int
-    ) -> tuple[list[bytes], list[Any]]:
+    def _all_entries(self, handle: Handle, block: Any, values: Any, size: int) -> Entries:
         try:
             keys, found = _parse(block, values, 0, _entries_end(block, size))
         except (ValueError, DataLossError):
@@ -155,7 +162,7 @@ class Table:
             raise DataLossError(
                 "the table's keys are not sorted; a faulty tool wrote it.", path=self.source.name
             )
-        return keys, found
+        return Entries(keys, found)
 
     def _malformed(self, handle: Handle) -> DataLossError:
         return DataLossError(

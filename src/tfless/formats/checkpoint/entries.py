@@ -1,0 +1,74 @@
+"""Short cuts through a V2 index, for entries that are spelled exactly as TensorFlow spells them.
+
+    08 dtype, 12 length shape, [18 shard], [20 offset], 28 size, 35 CRC
+
+Protobuf allows other orders, repeats and unknown fields. Such an entry does not match, and is parsed in full.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from tfless.errors import Error
+from tfless.formats.checkpoint.header import read_spec
+from tfless.proto.schema import parse
+from tfless.tensors.pieces import Spec
+
+_NUMBER = rb"[\x80-\xff]{0,8}+[\x00-\x7f]"  # Too short to be negative.
+_HEAD = rb"\x08[\x01-\x7f]\x12[\x00-\x7f](?:\x12[\x02-\x0a]\x08%b)*+(?:\x18%b)?+" % (_NUMBER, _NUMBER)
+_OFFSET = rb"\x20(?!\x80*+\x00)%b" % _NUMBER  # Not zero.
+_USUAL = re.compile(rb"(%b)(?:%b)?+\x28%b\x35...." % (_HEAD, _OFFSET, _NUMBER), re.DOTALL).fullmatch
+_ZERO_OFFSET = b"\x20\x00"
+
+
+class Head(NamedTuple):
+    """What an entry says before its offset. Models repeat a few of these thousands of times."""
+
+    spec: Spec
+    shard: int
+
+
+class Columns(NamedTuple):
+    offsets: list[int]
+    sizes: list[int]
+    masked_crcs: list[int]
+
+
+def usual_head(entry: bytes) -> Head | None:
+    """None unless this is the usual entry of a tensor of numbers that is not partitioned or empty."""
+    match = _USUAL(entry)
+    return _read_head(match[1]) if match else None
+
+
+@lru_cache(maxsize=4096)
+def _read_head(head: bytes) -> Head | None:
+    # A head that parses ends between two fields, so the pattern has seen the rest as protobuf would.
+    try:
+        fields = parse("checkpoint", "BundleEntryProto", head)
+        spec = read_spec(fields.dtype, fields.shape, 0)
+    except Error:
+        return None
+    usual = type(fields)(dtype=fields.dtype, shard_id=fields.shard_id)
+    usual.shape.CopyFrom(fields.shape)
+    if not spec.nbytes or usual.SerializeToString() != head:
+        return None
+    return Head(spec, fields.shard_id)
+
+
+def columns(entries: Sequence[bytes]) -> Columns:
+    """The rest of many usual entries, from one parse.
+
+    Messages that are joined end to end parse as one, so a schema with the same numbers but repeated fields
+    gives a column for each. An offset of zero is not stored at all, so one is put before every entry.
+    """
+    fields = parse("checkpoint", "BundleEntryColumns", _ZERO_OFFSET.join([b"", *entries]))
+    offsets: list[int] = []
+    for offset in fields.offset[:]:
+        if offset:
+            offsets[-1] = offset
+        else:
+            offsets.append(0)
+    return Columns(offsets, fields.size[:], fields.crc32c[:])
