@@ -1,0 +1,396 @@
+"""The Keras 2 model in a TensorFlow checkpoint's object graph, with the classes that a SavedModel adds.
+
+A functional or sequential model's children are `layer-0`, `layer-1`, ...; any other object's are its Python
+attributes, in the order that they were set. keras_metadata.pb has, in field 1, each layer's node (2),
+identifier (4) and JSON (5). Up to TensorFlow 2.4 the same JSON is in saved_model.pb.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from tfless.errors import Error, ResourceExhaustedError, StorageError
+from tfless.formats.keras import classes
+from tfless.formats.keras.config import described, name_inner_layers, number_members
+from tfless.formats.keras.containers import parse_json, require_config_size
+from tfless.formats.keras.model import Layers, Model, Node, require_depth
+from tfless.proto.schema import Message, parse
+from tfless.proto.wire import Scanner
+from tfless.storage.location import Location
+from tfless.storage.source import BytesSource, Source
+from tfless.tensors.file import Label, TensorFile
+
+if TYPE_CHECKING:
+    from tfless.tensors.pieces import Shape
+
+# A layer that several models share is listed under each. This bounds the listings, for each object.
+MAX_LAYER_SHARING = 16
+
+_LAYER = re.compile(r"layer(?:_with_weights)?-(\d{1,9})")
+_MODEL_MARKS = ("_tf_keras_model", "_tf_keras_network", "_tf_keras_sequential")
+_LAYER_MARKS = (*_MODEL_MARKS, "_tf_keras_layer", "_tf_keras_rnn_layer", "_tf_keras_input_layer")
+# What saving adds to each layer: second ways to the same variables, and what is no weight.
+_ADDED = frozenset(
+    {"keras_api", "variables", "trainable_variables", "non_trainable_variables", "layers", "signatures"}
+    | {
+        "regularization_losses",
+        "layer_regularization_losses",
+        "metrics",
+        "layer_metrics",
+        "optimizer",
+        "root",
+    }
+)
+_KERAS_3_MARKS = ("_operations", "_inbound_nodes", "_functional", "_kernel")
+
+
+class Graph(Protocol):
+    """A checkpoint's object graph."""
+
+    @property
+    def children(self) -> Sequence[Mapping[str, int]]: ...
+
+    @property
+    def nodes(self) -> Sequence[Message]: ...
+
+
+def layers_of(file: TensorFile, graph: Graph, folder: Location) -> Layers:
+    """The layers in a checkpoint, whose files are in `folder`. Empty unless Keras 2 clearly saved it."""
+    try:
+        reader = _Reader(file, graph, _SavedModel(folder, graph))
+        model = reader.read()
+    except Error as error:
+        raise error.about(path=file.path) from None
+    return Layers.of(model, is_listed=reader.is_keras)
+
+
+def relabel(labels: dict[str, Label], file: TensorFile, graph: Graph, folder: Location) -> dict[str, Label]:
+    """Name a SavedModel's variables as those of the same model's other files are named."""
+    if not graph.children or "layer-0" not in graph.children[0] or not _is_saved_model(folder):
+        return labels
+    try:
+        model = layers_of(file, graph, folder).model
+    except StorageError:
+        raise
+    except Error:  # The checkpoint's own names will do.
+        return labels
+    if model.root.kind:
+        for key, label in model.labels().items():
+            labels[key] = labels.get(key, label)._replace(variable=label.variable)
+    return labels
+
+
+def _is_saved_model(variables: Location) -> bool:
+    return variables.name == "variables" and (variables.parent / "saved_model.pb").is_file()
+
+
+class _Record(NamedTuple):
+    identifier: str
+    metadata: bytes | str
+
+
+class _SavedModel:
+    """What the files beside `variables` add. A bare checkpoint has none of it."""
+
+    def __init__(self, variables: Location, graph: Graph) -> None:
+        self._folder = variables.parent if _is_saved_model(variables) else None
+        self._graph = graph
+
+    @cached_property
+    def records(self) -> dict[int, _Record]:
+        """Keras's layers, by node."""
+        if self._folder is None:
+            return {}
+        metadata = self._folder / "keras_metadata.pb"
+        if metadata.is_file():
+            with closing(metadata.open()) as source:
+                require_config_size(source.size, metadata.name)
+                records = dict(_records_in(BytesSource(source.read(0, source.size), source.name)))
+        else:
+            users = (node.user_object for node in self._objects)
+            records = {number: _Record(it.identifier, it.metadata) for number, it in enumerate(users)}
+        return {number: it for number, it in records.items() if it.identifier in _LAYER_MARKS and it.metadata}
+
+    def is_trainable(self, number: int) -> bool:
+        return number >= len(self._objects) or bool(self._objects[number].variable.trainable)
+
+    @cached_property
+    def _objects(self) -> Sequence[Message]:
+        if self._folder is None:
+            return []
+        with closing((self._folder / "saved_model.pb").open()) as source:
+            scanner = Scanner(source)
+            for meta_graph in (field for field in scanner.fields() if field.number == 2):
+                for field in scanner.fields(meta_graph.start, meta_graph.end):
+                    if field.number == 7:
+                        return list(
+                            parse("graph", "SavedObjectGraph", scanner.read(field.start, field.end)).nodes
+                        )
+        return []
+
+
+def _records_in(source: Source) -> Iterator[tuple[int, _Record]]:
+    scanner = Scanner(source)
+    for record in (field for field in scanner.fields() if field.number == 1):
+        fields = {field.number: field for field in scanner.fields(record.start, record.end)}
+        if 4 in fields and 5 in fields:
+            identifier, metadata = (scanner.read(fields[it].start, fields[it].end) for it in (4, 5))
+            yield (
+                fields[2].value if 2 in fields else 0,
+                _Record(identifier.decode(errors="replace"), metadata),
+            )
+
+
+class _Held(NamedTuple):
+    """A layer in another's attribute."""
+
+    attribute: str
+    lists: tuple[int, ...]  # The nodes of the lists and dicts that it is in, outermost first.
+    node: Node
+
+
+class _Reader:
+    def __init__(self, file: TensorFile, graph: Graph, saved: _SavedModel) -> None:
+        self._file = file
+        self._children = graph.children
+        self._graph = graph
+        self._saved = saved
+        self._records = saved.records
+        self._visits_left = MAX_LAYER_SHARING * len(graph.children)
+        self._transient: set[str] = set()
+        self._scopes: dict[Node, str] = {}
+        self._variables = {
+            number: (attribute.checkpoint_key, attribute.full_name)
+            for number, node in enumerate(graph.nodes)
+            for attribute in node.attributes
+            if attribute.name == "VARIABLE_VALUE" and attribute.checkpoint_key in file
+        }
+        self.is_keras = False
+
+    def read(self) -> Model:
+        top = self._top()
+        if top is None:
+            return Model(Node("", is_model=True, is_ordered=False), 2)
+        self.is_keras = top in self._records or "layer-0" in self._children[top]
+        root = self._layer(top, "model", (0,))
+        root.is_model = True
+        if top not in self._records:
+            self._judge_bare(root)
+        return Model(root, 2, transient=self._transient)
+
+    def _top(self) -> int | None:
+        """The model's node: the root, or the one model in a tf.train.Checkpoint or a tf.Module."""
+        if not self._children or any(mark in it for it in self._children for mark in _KERAS_3_MARKS):
+            return None
+        root = self._children[0]
+        if 0 in self._records or "layer-0" in root or ("root" in root and "save_counter" not in root):
+            return 0
+        holders = {child for child in root.values() if child and self._holds_weights(child)}
+        if len(holders) == 1 and ("save_counter" in root or "layer-0" in self._children[min(holders)]):
+            return min(holders)
+        return None if "save_counter" in root or self._records else 0
+
+    def _holds_weights(self, start: int) -> bool:
+        """Whether it is an object with weights below it, and no optimizer."""
+        numbers, seen = [start], {0, start}
+        for number in numbers:
+            if self._weight_key(number) and number != start:
+                return True
+            fresh = set(self._children[number].values()) - seen
+            numbers += fresh
+            seen |= fresh
+        return False
+
+    def _weight_key(self, number: int) -> str | None:
+        key = self._variables[number][0] if number in self._variables else None
+        return key if key and self._file.roles.of(key) == "weight" else None
+
+    def _layer(self, number: int, fallback: str, ancestors: tuple[int, ...]) -> Node:
+        require_depth(len(ancestors))
+        record = self._records.get(number)
+        node = described(self._entry(record)) if record else Node(fallback)
+        listed = self._listed(number)
+        node.is_model = bool(listed) or (record is not None and record.identifier in _MODEL_MARKS)
+        ancestors = (*ancestors, number)
+        for place, child in enumerate(listed):
+            if child not in ancestors:
+                node.children.append(self._layer(child, f"layer-{place}", ancestors))
+        if node.kind == "Sequential":
+            node.children = [child for child in node.children if child.kind != "InputLayer"]
+        number_members(node.children, "layers")
+        own: list[int] = []
+        held = list(self._attributes(number, ancestors, own, {*listed, *ancestors}))
+        self._add_weights(node, own)
+        self._add_held(node, held)
+        if record is None:
+            self._name_from_variables(node, own)
+        return node
+
+    def _entry(self, record: _Record) -> dict[str, Any]:
+        entry = parse_json(record.metadata, "the metadata of a Keras layer")
+        if record.identifier in _MODEL_MARKS:  # Its layers have records of their own.
+            entry["config"] = {"name": entry.get("name")}
+        return entry
+
+    def _listed(self, number: int) -> list[int]:
+        self._visit(number)
+        places = {
+            int(match[1]): child
+            for name, child in self._children[number].items()
+            if name.startswith("layer-") and (match := _LAYER.fullmatch(name))
+        }
+        return [places[place] for place in sorted(places)]
+
+    def _visit(self, number: int) -> None:
+        self._visits_left -= 1 + len(self._children[number]) // MAX_LAYER_SHARING
+        if self._visits_left < 0:
+            raise ResourceExhaustedError(
+                f"its layers are shared past the limit of {MAX_LAYER_SHARING} times each."
+            )
+
+    def _attributes(
+        self, number: int, ancestors: tuple[int, ...], own: list[int], seen: set[int]
+    ) -> Iterator[_Held]:
+        """The layers in an object's attributes. Its variables, in lists too, are added to `own`."""
+        pending: list[tuple[str, str, int, tuple[int, ...]]] = [
+            (name, name, child, ()) for name, child in reversed(list(self._children[number].items()))
+        ]
+        while pending:
+            attribute, name, child, lists = pending.pop()
+            if child in seen or attribute in _ADDED:
+                continue
+            seen.add(child)
+            members = self._children[child]
+            if child in self._variables:
+                if attribute == "states":
+                    self._transient.add(self._variables[child][0])
+                elif self._weight_key(child):
+                    own.append(child)
+            elif child in self._records or (not self._records and members and "0" not in members):
+                yield _Held(attribute, lists, self._layer(child, name, ancestors))
+            else:
+                self._visit(child)
+                require_depth(len(lists))
+                pending += [
+                    (attribute, f"{name}/{step}", member, (*lists, child))
+                    for step, member in reversed(list(members.items()))
+                    if step not in _ADDED
+                ]
+
+    def _add_weights(self, node: Node, own: list[int]) -> None:
+        names = [self._variables[number][1].rpartition("/")[2] for number in own]
+        if node.kind.startswith("DepthwiseConv") or (not node.kind and "pointwise_kernel" not in names):
+            names = ["kernel" if name == "depthwise_kernel" else name for name in names]
+        if len(set(names) - {""}) < len(own):
+            names = list(map(str, range(len(own))))
+        numbers = dict(zip(names, own, strict=True))
+        if node.kind in classes.SLOTS:
+            expected = classes.expected_weights(node.kind, node.config)
+            if set(expected) == set(names):
+                names = expected
+            elif names:
+                node.doubt = f"has weights that Keras 3's {node.kind} does not"
+        elif self._records:
+            node.untrained = {name for name in names if not self._saved.is_trainable(numbers[name])}
+            names.sort(key=node.untrained.__contains__)
+        node.weights = {name: self._variables[numbers[name]][0] for name in names}
+
+    def _add_held(self, node: Node, held: list[_Held]) -> None:
+        """Keras 3 visits attributes alphabetically, private ones last, and stores a layer where it first is."""
+        is_subclassed = node.is_model and not node.children
+        if node.kind == "Bidirectional":  # `layer` is only the pattern for the other two.
+            held = [it for it in held if it.attribute != "layer"]
+        layers = [it.node for it in held]
+        node.children += layers
+        if is_subclassed:
+            number_members(layers, "layers")
+        in_lists: dict[tuple[str, tuple[int, ...]], list[Node]] = defaultdict(list)
+        for attribute, lists, layer in held:
+            if node.kind in classes.ATTENTIONS:
+                attribute = attribute.removeprefix("_")
+            if is_subclassed and (attribute.startswith("_") or attribute > "layers"):
+                continue
+            layer.step = None if lists else attribute
+            if len(lists) == 1:
+                in_lists[attribute, lists].append(layer)
+        for (attribute, _), members in in_lists.items():
+            number_members(members, attribute)
+        for layer in self._unordered(held):
+            layer.order_doubt = "may have been added to its list before or after a layer with the same shapes"
+            if is_subclassed and (layer.step or "").startswith("layers/"):
+                layer.doubt = layer.order_doubt
+        name_inner_layers(node, 2)
+        if not node.kind:
+            _name_parts(held)
+
+    def _unordered(self, held: list[_Held]) -> Iterator[Node]:
+        """Keras 2 puts a list's layers where the list was set; Keras 3, where each was appended.
+
+        Keras 3 itself notices a mistake, unless the shapes are the same. Default names give the true order.
+        """
+        alike: dict[tuple[str, tuple[Shape, ...]], list[_Held]] = defaultdict(list)
+        for it in held:
+            if keys := it.node.all_keys():
+                alike[it.node.kind, tuple(self._file.spec(key).shape for key in keys)].append(it)
+        for group in alike.values():
+            if any(first.lists and first.attribute != second.attribute for first, second in pairwise(group)):
+                names = [classes.without_counter(it.node.name) for it in group]
+                if not all(
+                    first[0] == second[0] and first[1] < second[1] for first, second in pairwise(names)
+                ):
+                    yield from (it.node for it in group)
+
+    def _name_from_variables(self, node: Node, own: list[int]) -> None:
+        """A bare checkpoint has no layer names, but its variables are named after them."""
+        scope = self._variables[own[0]][1].rpartition("/")[0] if own else ""
+        inner = [child for child in node.children if child in self._scopes]
+        if not scope and inner and not node.is_model:
+            scope = self._scopes[inner[0]].rpartition("/")[0] or self._scopes[inner[0]]
+        if scope:
+            self._scopes[node] = scope
+            node.name = scope.rpartition("/")[2]
+
+    def _judge_bare(self, root: Node) -> None:
+        """Keras lists a layer's trainable weights first, and a checkpoint does not say which those are."""
+        trained = self._trained_keys()
+        for node in root.walk():
+            node.untrained = {name for name, key in node.weights.items() if trained and key not in trained}
+        for layer in () if trained else root.children:
+            owners = [node for node in layer.walk() if node.weights]
+            is_statistic = [name in classes.STATISTICS for node in owners for name in node.weights]
+            shapes = [tuple(self._file.spec(key).shape for key in node.weights.values()) for node in owners]
+            has_twins = any(node.is_model for node in layer.walk()) and len(set(shapes)) < len(shapes)
+            if is_statistic != sorted(is_statistic) or has_twins:
+                layer.order_doubt = "holds layers whose order in the file depends on which of them are frozen"
+            for node, own in zip(owners, shapes, strict=True):
+                if not classes.KNOWN_WEIGHTS.issuperset(node.weights) and len(set(own)) < len(own):
+                    layer.order_doubt = "has weights whose order depends on which of them are trainable"
+
+    def _trained_keys(self) -> set[str]:
+        """The weights that have a slot in the optimizer, by its list of them or by the slot's name."""
+        roles = self._file.roles
+        keys = {*roles.slots.values(), *roles.averages.values()}
+        for node in self._graph.nodes:
+            numbers = (slot.original_variable_node_id for slot in node.slot_variables)
+            keys.update(self._variables[number][0] for number in numbers if number in self._variables)
+        named = {
+            name.split("/", 2)[-1] for key, name in self._variables.values() if roles.of(key) == "optimizer"
+        }
+        return keys | {
+            key for key, name in self._variables.values() if name in named and roles.of(key) == "weight"
+        }
+
+
+def _name_parts(held: list[_Held]) -> None:
+    """Without classes, Keras's own attributes still show a cell, a direction or a projection."""
+    for attribute, lists, node in held:
+        if attribute in ("cell", "layer") and len(held) == 1 and not lists:
+            node.part = ""
+        elif attribute in ("forward_layer", "backward_layer"):
+            node.part = attribute.removesuffix("_layer")
