@@ -130,7 +130,7 @@ def test_what_only_looks_like_an_archive(tmp_path, run):
     (tmp_path / "page.tar.gz").write_text("<!DOCTYPE html>")
     with pytest.raises(errors.DataLossError, match="HTML"):
         tfless.open(tmp_path / "page.tar.gz")
-    with pytest.raises(errors.DataLossError, match="PyTorch"):
+    with pytest.raises(errors.UnimplementedError, match="PyTorch"):
         tfless.open(pack(tmp_path / "t.zip", {"t/data.pkl": b"x"}).rename(tmp_path / "t.pt"))
     with pytest.raises(errors.EmptyFolderError, match="It has: notes"):
         tfless.open(pack(tmp_path / "notes.zip", {"notes.txt": b"x"}))

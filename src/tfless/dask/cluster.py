@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, Self
 
 from tfless import errors
-from tfless.dask.pickling import INSTALL, Parcel, dump, load, new_key, pack
+from tfless.dask.pickling import INSTALL, Packed, dump, load, new_key, pack
 from tfless.storage.read_ahead import read_ahead
 from tfless.storage.urls import redact
 from tfless.tensors.stored import StoredFile
@@ -74,20 +74,20 @@ class Cluster:
         """The results in order. A task whose worker dies is run again by Dask, and counted once."""
         if not tasks:
             return
-        packed, files = pack(work)
+        packed = pack(work)
         seats = self._seats()
         threads = max(len(seats), 1)
         size = min(max(1, len(tasks) // (threads * _GROUPS_AHEAD)), MAX_GROUP)
         with self._failures():
             # As a task's result rather than scattered data, so that Dask can make it again if it is lost.
-            shared = self.client.submit(_same, Parcel(packed), key=new_key("work"))
+            shared = self.client.submit(_same, Packed(packed.data), key=new_key("work"))
 
             def submit(start: int) -> Any:
                 number = start // size
                 return self.client.submit(
                     _run,
                     shared,
-                    Parcel(pickle.dumps(tasks[start : start + size])),
+                    Packed(pickle.dumps(tasks[start : start + size])),
                     key=new_key("run"),
                     priority=-number,
                     # Left alone, Dask would queue the tasks where the work is. It may still move them.
@@ -98,7 +98,7 @@ class Cluster:
             starts = range(0, len(tasks), size)
             with closing(read_ahead(submit, starts, threads * _GROUPS_AHEAD, self._stop)) as outcomes:
                 for outcome in outcomes:
-                    yield from _results(outcome, files)
+                    yield from _results(outcome, packed.files)
 
     def _stop(self, futures: list[Any]) -> None:
         """Dask cannot interrupt a task. One that outlived a failure would write after the cleaning up."""
@@ -155,24 +155,24 @@ class Cluster:
             raise
 
 
-def _same(parcel: Parcel) -> Parcel:
-    return parcel
+def _same(packed: Packed) -> Packed:
+    return packed
 
 
-def _run(parcel: Parcel, group: Parcel) -> bytes:
+def _run(packed: Packed, group: Packed) -> bytes:
     try:
-        work = _open_on_worker(parcel)
+        work = _open_on_worker(packed)
         # Kept until the next group has its own, so that an archive which they refer to is unpacked once.
-        parcel.recent = tasks = pickle.loads(group.packed)
+        packed.recent = tasks = pickle.loads(group.data)
         outcome: Any = [work(task) for task in tasks]
     except errors.Error as error:
         outcome = error  # An answer like any other, and nothing for the worker's log.
-    return dump(outcome, parcel.files)
+    return dump(outcome, packed.files)
 
 
-def _open_on_worker(parcel: Parcel) -> Any:
+def _open_on_worker(packed: Packed) -> Any:
     try:
-        return parcel.open()
+        return packed.open()
     except errors.MissingFileError as error:
         reason = "a worker cannot find it. Use a URL, or a folder that all workers have at the same path."
         raise errors.MissingFileError(reason, path=error.path) from None

@@ -23,29 +23,29 @@ except ImportError as error:
     raise errors.MissingPackageError(INSTALL) from error
 
 
-class Parcel:
+class Packed:
     """A pickle that is opened where it is first used, and stays open for as long as Dask keeps it there."""
 
-    def __init__(self, packed: bytes) -> None:
-        self.packed = packed
+    def __init__(self, data: bytes) -> None:
+        self.data = data
         self.files: list[StoredFile] = []
         self.recent: object = None
         self._content: Any = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (self.packed,)
+        return Packed, (self.data,)
 
     def open(self) -> Any:
         with self._lock:
             if self._content is None:
-                unpickler = pickle.Unpickler(io.BytesIO(self.packed))
+                unpickler = pickle.Unpickler(io.BytesIO(self.data))
                 self._content, self.files = unpickler.load(), unpickler.load()
             return self._content
 
 
-def pack(content: object) -> tuple[bytes, list[StoredFile]]:
-    """The bytes for a Parcel, and the files in it, in the order in which its receiver will have them."""
+def pack(content: object) -> Packed:
+    """Its `files` are the sender's own, in the order in which the receiver will have them."""
     files: list[StoredFile] = []
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -54,7 +54,8 @@ def pack(content: object) -> tuple[bytes, list[StoredFile]]:
                 files.append(value)
             return super().reducer_override(value)
 
-    pickler = Pickler(stream := io.BytesIO())
+    stream = io.BytesIO()
+    pickler = Pickler(stream)
     try:
         pickler.dump(content)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -62,7 +63,9 @@ def pack(content: object) -> tuple[bytes, list[StoredFile]]:
             raise
         raise errors.InvalidTypeError(f"the work cannot be sent to Dask's workers: {error}") from None
     pickler.dump(files)  # The pickler remembers them, so this adds only pointers.
-    return stream.getvalue(), files
+    packed = Packed(stream.getvalue())
+    packed.files = files
+    return packed
 
 
 def dump(value: object, files: list[StoredFile]) -> bytes:
@@ -70,17 +73,21 @@ def dump(value: object, files: list[StoredFile]) -> bytes:
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, value: object) -> Any:
-            return (_file_number, (files.index(value),)) if isinstance(value, StoredFile) else NotImplemented
+            if isinstance(value, StoredFile):
+                return _file_number, (files.index(value),)
+            return NotImplemented
 
-    Pickler(stream := io.BytesIO()).dump(value)
+    stream = io.BytesIO()
+    Pickler(stream).dump(value)
     return stream.getvalue()
 
 
 def load(dumped: bytes, files: list[StoredFile]) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            is_file = (module, name) == (__name__, _file_number.__name__)
-            return files.__getitem__ if is_file else super().find_class(module, name)
+            if (module, name) == (__name__, _file_number.__name__):
+                return files.__getitem__
+            return super().find_class(module, name)
 
     return Unpickler(io.BytesIO(dumped)).load()
 

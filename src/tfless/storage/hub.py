@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from tfless import errors
@@ -74,9 +75,8 @@ class HubFile(ObjectFile):
         """Where the bytes are, and the headers to send there."""
 
         def find(filesystem: Any, native: str) -> tuple[str, dict[str, str]]:
-            from huggingface_hub.utils import build_hf_headers
-
-            return filesystem.url(native), build_hf_headers(token=filesystem.token)
+            utils = import_module("huggingface_hub.utils")
+            return filesystem.url(native), utils.build_hf_headers(token=filesystem.token)
 
         return self._store.call(self._path, find, fresh=False)
 
@@ -98,13 +98,12 @@ class HubFile(ObjectFile):
         return bytes(reply.content)
 
     def _get(self, start: int, end: int) -> Any:
-        from huggingface_hub import constants
-        from huggingface_hub.utils import hf_raise_for_status, http_backoff
-
+        utils = import_module("huggingface_hub.utils")
+        timeout = import_module("huggingface_hub.constants").HF_HUB_DOWNLOAD_TIMEOUT
         url, headers = self._link
         headers = {**headers, "Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        reply = http_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        reply = utils.http_backoff("GET", url, headers=headers, timeout=timeout)
         if reply.status_code == 416:
             raise changed(self.name)
-        hf_raise_for_status(reply)
+        utils.hf_raise_for_status(reply)
         return reply

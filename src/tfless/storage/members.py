@@ -17,7 +17,7 @@ from tfless.errors import Error, ResourceExhaustedError
 from tfless.storage.compressed import decompressed, is_compressed, parsing
 from tfless.storage.scratch import Scratch
 from tfless.storage.source import Source, SourceIO, Window
-from tfless.storage.zip import Zip, unpacked
+from tfless.storage.zip import Zip, is_litter, unpacked
 
 # An archive may unpack to the larger of these. Trained weights hardly compress, but zeros do a thousandfold.
 MAX_EXPANSION = 100
@@ -198,9 +198,3 @@ def clean_path(name: str) -> str:
     if climbs_out or is_litter(path) or len(path) > MAX_NAME_LENGTH:
         return ""
     return path
-
-
-def is_litter(path: str) -> bool:
-    """Whether macOS added this member on its own."""
-    parts = path.split("/")
-    return "__MACOSX" in parts or parts[-1].startswith("._") or parts[-1] == ".DS_Store"

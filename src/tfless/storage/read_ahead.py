@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ def in_threads(
     def stop(_: object) -> None:
         pool.shutdown(wait=wait, cancel_futures=True)
 
-    return read_ahead(partial(pool.submit, work), tasks, threads + 1, stop)
+    return read_ahead(lambda task: pool.submit(work, task), tasks, threads + 1, stop)
 
 
 def overlapped(work: Callable[[Task], Result], tasks: list[Task], threads: int | None) -> list[Result]:

@@ -120,14 +120,14 @@ class Window(Source):
 
     def __init__(self, source: Source, offset: int, size: int, name: str | None = None) -> None:
         self._source = source
-        self._offset = offset
+        self.offset = offset
         self._size = size
         self.name = name or source.name
         self.tuning = source.tuning
 
     @property
     def key(self) -> str:
-        return f"{self._source.key}@{self._offset}"
+        return f"{self._source.key}@{self.offset}"
 
     @property
     def size(self) -> int:
@@ -135,20 +135,20 @@ class Window(Source):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.require(offset + len(buffer))
-        self._source.read_into(self._offset + offset, buffer)
+        self._source.read_into(self.offset + offset, buffer)
 
     def read(self, offset: int, size: int) -> bytes:
         self.require(offset + size)
-        return self._source.read(self._offset + offset, size)
+        return self._source.read(self.offset + offset, size)
 
     def scan(self, offset: int, size: int) -> Iterator[memoryview]:
         self.require(offset + size)
-        return self._source.scan(self._offset + offset, size)
+        return self._source.scan(self.offset + offset, size)
 
     def map(self) -> memoryview | None:
-        self._source.require(self._offset + self._size)
+        self._source.require(self.offset + self._size)
         whole = self._source.map()
-        return None if whole is None else whole[self._offset : self._offset + self._size]
+        return None if whole is None else whole[self.offset : self.offset + self._size]
 
     def has_changed(self) -> bool:
         return self._source.has_changed()

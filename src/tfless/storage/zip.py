@@ -46,6 +46,12 @@ def starts_like_zip(head: bytes) -> bool:
     return head[: _MOST_PADDING + 4].lstrip(b"\0").startswith((_MEMBER_MAGIC, _END_MAGIC))
 
 
+def is_litter(path: str) -> bool:
+    """Whether macOS added this member to an archive on its own."""
+    parts = path.split("/")
+    return "__MACOSX" in parts or parts[-1].startswith("._") or parts[-1] == ".DS_Store"
+
+
 class Zip:
     """A zip's directory. `title` is what messages call the file. Safe to share between threads."""
 
@@ -142,13 +148,11 @@ def unpacked(member: ZipMember, stored: Source, verify: bool = True) -> Iterator
 
 def head_of(member: ZipMember, stored: Source, size: int) -> bytes:
     """The start of the content, unchecked: `size` bytes, or what a like amount of `stored` unpacks to."""
-    head = b""
+    packed = stored.head(size)
+    if not member.is_compressed:
+        return packed
     with parsing(stored.name, f"member {member.name!r}"):
-        for part in _decompressed(member, [stored.head(size)], size):
-            head += part
-            if len(head) >= size:
-                break
-    return head[:size]
+        return bytes(next(_decompressed(member, [packed], size), b""))
 
 
 def _decompressed(
