@@ -65,3 +65,72 @@ def test_an_infinite_part_leaves_the_other_part_alone(tmp_path):
         [complex(np.inf, 2), 3 + 1.5j],
         [1 + 2.5j, 4 + 1.5j],
     ]
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Steps 8 to 11, whose weights are their steps. Only the first has a .meta."""
+    for step in range(8, 12):
+        tfless.save(tmp_path / f"run/ckpt-{step}", {"w": float(step), "global_step": step, "size": 5})
+    (tmp_path / "run/ckpt-8.meta").touch()
+    (tmp_path / "run/checkpoint").write_text('model_checkpoint_path: "ckpt-11"')
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize(
+    ("sources", "last", "mean"),
+    [
+        (lambda run: run, None, 9.5),
+        (lambda run: run / "ckpt-*", None, 9.5),
+        (lambda run: sorted(run.glob("ckpt-*")), None, 9.5),
+        (lambda run: run, 2, 10.5),
+        (lambda run: [run / "ckpt-*"], 3, 10),
+        (lambda run: sorted(run.glob("ckpt-*.index")), 2, 10.5),
+        (lambda run: [run / "ckpt-8", run], None, 9.5),
+    ],
+)
+def test_each_checkpoint_counts_once(run, tmp_path, sources, last, mean):
+    result = tfless.average(sources(run), tmp_path / "mean", last=last)
+    assert tfless.load(tmp_path / "mean") == {"w": mean, "global_step": 11, "size": 5}
+    assert (result.sources[-1], result.differing) == (str(run / "ckpt-11"), ["global_step"])
+
+
+def test_the_command_says_what_it_did(run, tmp_path, cli):
+    outcome = cli("average", run, "--last", 2, "-o", tmp_path / "mean")
+    assert all(text in outcome.err for text in ("2 sources", "ckpt-10", "ckpt-11", "last source's: 'global_step'"))
+
+
+def test_a_folder_gives_only_its_current_run(run):
+    tfless.average(run, run / "mean")
+    tfless.save(run / "ckpt-900", {"w": 900.0, "global_step": 900, "size": 5})
+    result = tfless.average(run, run / "mean", last=2, overwrite=True)
+    assert tfless.load(run / "mean")["w"] == 10.5
+    assert "ckpt-900" in result.notes[-3]
+    (run / "checkpoint").unlink()
+    with pytest.raises(errors.InvalidArgumentError, match="more than one run"):
+        tfless.average(run, run / "other")
+
+
+@pytest.mark.parametrize(
+    ("names", "last", "message"),
+    [
+        (["ckpt-8"], None, "only source"),
+        (["ckpt-8.index", "ckpt-8.meta"], None, "only source"),
+        (["ckpt-*"], 1, "only source"),
+        (["ckpt-*"], 5, "only 4 checkpoints"),
+        (["ckpt-*"], 0, "positive"),
+        ([], None, "nothing to average"),
+    ],
+)
+def test_too_few_sources(run, tmp_path, names, last, message):
+    with pytest.raises(errors.InvalidArgumentError, match=message):
+        tfless.average([run / name for name in names], tmp_path / "mean", last=last)
+
+
+def test_hash_tables_are_averaged_by_key(tmp_path):
+    first = {"t-keys": np.array([5, 1, 3]), "t-values": np.float32([50, 10, 30])}
+    second = {"t-keys": np.array([3, 5, 1]), "t-values": np.float32([32, 52, 12])}
+    assert tfless.average([first, second], tmp_path / "a").differing == []
+    assert_same(tfless.load(tmp_path / "a"), second | {"t-values": np.float32([31, 51, 11])})
+    with pytest.raises(errors.InvalidArgumentError, match=r"'t-values'.*other keys"):
+        tfless.average([first | {"t-keys": np.array([5, 1, 4])}, second], tmp_path / "b")

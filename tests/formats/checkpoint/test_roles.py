@@ -1,10 +1,16 @@
+import shutil
+import sys
+
 import numpy as np
 import pytest
 
 import tfless
+from tfless.formats.checkpoint import roles
+from tfless.formats.checkpoint.name_roles import roles_from_names
 from tfless.proto.schema import message_class
 
 from builders import CHECKPOINTS, copy_fixture
+from support import DATA
 
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 NAMES = {
@@ -23,6 +29,12 @@ NAMES = {
     "global_step": ((), "bookkeeping"),
     "norm/moving_mean": ((3,), "weight"),
     "norm/moving_variance": ((3,), "weight"),
+    "dense/kernel/AddSign": ((2, 3), "optimizer"),
+    "dense/kernel/PowerSign": ((2, 3), "optimizer"),
+    "dense/kernel/t_0/Adagrad": ((2, 3), "optimizer"),
+    "good_steps": ((), "optimizer"),
+    "current_loss_scale": ((), "optimizer"),
+    "dense/kernel/generator_ema": ((2, 3), "ema"),
     # Each looks like optimizer state, but lacks the evidence.
     "encoder/Momentum": ((3,), "weight"),
     "dense/kernel/Adagrad": ((5,), "weight"),
@@ -33,11 +45,14 @@ NAMES = {
     "dense/kernel_slot_vc": ((2, 3), "weight"),
     "attention/v": ((3,), "weight"),
     "gone/ExponentialMovingAverage": ((3,), "weight"),
+    "dense/kernel/x_0/Adagrad": ((2, 3), "weight"),
+    "dense/kernel/grad_ema": ((2, 3), "weight"),
+    "head/loss_scale": ((), "weight"),
     "flow/beta1_power": ((3,), "weight"),
 }
 
 
-@pytest.mark.parametrize("destination", ["model", "model.safetensors"])
+@pytest.mark.parametrize("destination", ["model", "model.safetensors", "model.npz"])
 def test_names(tmp_path, destination):
     tfless.save(tmp_path / destination, {name: np.zeros(shape) for name, (shape, _) in NAMES.items()})
     with tfless.open(tmp_path / destination) as file:
@@ -108,3 +123,101 @@ def test_a_trainer_with_an_optimizers_attribute_names_keeps_its_weights(tmp_path
     tfless.save(tmp_path / "model", dict.fromkeys(keys, 1.0) | {"_CHECKPOINTABLE_OBJECT_GRAPH": graph})
     with tfless.open(tmp_path / "model") as file:
         assert {key.split("/")[1] for key in file if file.info(key).role == "weight"} == weights
+
+
+def roles_in(path):
+    with tfless.open(path) as file:
+        return {name: file.info(name).role for name in file}
+
+
+def test_the_training_graph_shows_what_the_user_named():
+    assert roles_in(DATA / "training/named") == {
+        "beta1_power": "optimizer",
+        "beta2_power": "optimizer",
+        "scale": "weight",
+        "scale/ExponentialMovingAverage": "ema",
+        "scale/trainer": "optimizer",
+        "scale/trainer_1": "optimizer",
+        "table": "weight",
+        "table/slow": "ema",
+        "table/trainer": "optimizer",
+        "table/trainer_1": "optimizer",
+    }
+
+
+def test_a_training_graph_past_the_limit_is_not_read(monkeypatch):
+    monkeypatch.setattr(roles, "MAX_TRAINING_GRAPH_BYTES", 100)
+    assert roles_in(DATA / "training/named")["scale/trainer"] == "weight"
+
+
+def test_a_cut_or_flipped_training_graph_never_drops_a_weight(tmp_path):
+    shutil.copytree(DATA / "training", tmp_path / "run")
+    meta = tmp_path / "run/named.meta"
+    data = meta.read_bytes()
+    for at in range(0, len(data), 397):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]):
+            meta.write_bytes(damaged)
+            found = roles_in(tmp_path / "run/named")
+            assert (found["table"], found["scale"]) == ("weight", "weight")
+
+
+def steps_taken(work):
+    """Lines of Python that it runs: a measure of time that no other process disturbs."""
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def test_many_optimizers_take_linear_time(tmp_path):
+    def steps(count):
+        nodes, tensors = [{"children": []}], {}
+
+        def add(parent, name, variable=None):
+            nodes[parent]["children"].append({"node_id": len(nodes), "local_name": name})
+            nodes.append({"children": []})
+            if variable:
+                key = f"{len(nodes)}{VALUE}"
+                tensors[key] = np.ones(2)
+                nodes[-1]["attributes"] = [
+                    {"name": "VARIABLE_VALUE", "checkpoint_key": key, "full_name": variable}
+                ]
+            return len(nodes) - 1
+
+        for number in range(count):
+            add(0, f"w{number}", f"w{number}")
+            averages = add(add(0, f"optimizer{number}"), "_model_variables_moving_average")
+            add(averages, "0", f"average/w{number}")
+        graph = message_class("checkpoint", "TrackableObjectGraph")(nodes=nodes).SerializeToString()
+        tfless.save(tmp_path / f"m{count}", tensors | {"_CHECKPOINTABLE_OBJECT_GRAPH": graph})
+        with tfless.open(tmp_path / f"m{count}") as file:
+            taken = steps_taken(lambda: file.roles)
+            assert len(file.roles.averages) == count
+        return taken
+
+    assert steps(300) < 12 * steps(30)
+
+
+def test_a_long_slot_name_is_not_looked_up_at_every_slash():
+    class Counting(dict):
+        hashed = 0
+
+        def __contains__(self, name):
+            self.hashed += len(name)
+            return super().__contains__(name)
+
+    spec = tfless.edit({"a": np.ones(2)}).spec("a")
+    name = "ab/" * 100_000 + "Adam"
+    specs = Counting(dict.fromkeys([name, "ab/ab"], spec))
+    assert roles_from_names(specs).slots == {name: "ab/ab"}
+    assert specs.hashed < 3 * len(name)
