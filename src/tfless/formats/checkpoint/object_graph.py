@@ -155,15 +155,3 @@ class ObjectGraph:
             if key not in labels and ATTRIBUTES in key:
                 labels[key] = label_from_key(key)
         return dict(sorted(labels.items()))
-
-    def refine_roles(self, roles):  # type: ignore[no-untyped-def]
-        from tfless import dtypes
-        from tfless.formats.checkpoint.object_roles import refine_from_objects
-        from tfless.tensors.pieces import make_spec
-
-        refine_from_objects(self, dict.fromkeys(self._keys, make_spec(dtypes.as_dtype("float32"), ())), roles)
-
-    def follow_edit(self, kept, altered):  # type: ignore[no-untyped-def]
-        from tfless.formats.checkpoint.object_pruning import follow_edit
-
-        return follow_edit(self, kept, altered)
