@@ -24,26 +24,14 @@ class Request(NamedTuple):
     query: str = ""
 
 
-class WebServer(ThreadingHTTPServer):
-    """Serves `folder`. Set the attributes to change how."""
+class LoopbackServer(ThreadingHTTPServer):
+    """Serves from a thread, for the length of a `with` block."""
 
     request_queue_size = 128
-    latency = 0.0
-    rate = None  # Bytes a second, for each connection.
-    ranges = True
-    lengths = True  # Whether replies state their length.
-    listings = False
-    missing = 404  # Or "page", for an HTML page with status 200.
-    query = None  # The query that every request must have.
-    authorization = None
-    fault = None  # fault(number, path) gives None, a status, "drop", "cut", "less", "shift" or "mislabel".
 
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder = Path(folder)
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.versions = {}  # Other folders to serve, by query.
-        self.log = []
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -56,6 +44,26 @@ class WebServer(ThreadingHTTPServer):
     def handle_error(self, request, address):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, address)
+
+
+class WebServer(LoopbackServer):
+    """Serves `folder`. Set the attributes to change how."""
+
+    latency = 0.0
+    rate = None  # Bytes a second, for each connection.
+    ranges = True
+    lengths = True  # Whether replies state their length.
+    listings = False
+    missing = 404  # Or "page", for an HTML page with status 200.
+    query = None  # The query that every request must have.
+    authorization = None
+    fault = None  # fault(number, path) gives None, a status, "drop", "cut", "less", "shift" or "mislabel".
+
+    def __init__(self, folder):
+        super().__init__(_Handler)
+        self.folder = Path(folder)
+        self.versions = {}  # Other folders to serve, by query.
+        self.log = []
 
     def sent(self, part=""):
         return sum(request.nbytes for request in self.log if part in request.path)
@@ -123,8 +131,10 @@ class _Handler(BaseHTTPRequestHandler):
             start, stop, status = int(wanted[1]), min(int(wanted[2]) + 1, size), 206
             if start >= size:
                 return self.reply(416, **{"Content-Range": f"bytes */{size}"})
-            start -= start > 0 and fault == "shift"
-            stop -= (stop - start) // 2 * (fault == "less")
+            if fault == "shift" and start > 0:
+                start -= 1
+            if fault == "less":
+                stop -= (stop - start) // 2
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
             if fault == "mislabel":
                 start, stop = 0, size
@@ -132,7 +142,8 @@ class _Handler(BaseHTTPRequestHandler):
             headers["Content-Length"] = stop - start
         if fault == "cut" or not self.server.lengths:
             self.close_connection = True
-            stop -= (stop - start + 1) // 2 * (fault == "cut")
+        if fault == "cut":
+            stop -= (stop - start + 1) // 2
         self.record(stop - start)
         self.start(status, headers)
         began = time.perf_counter()

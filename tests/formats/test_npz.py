@@ -1,4 +1,5 @@
 import os
+import zipfile
 
 import numpy as np
 import pytest
@@ -80,3 +81,30 @@ def test_a_name_garbled_to_nothing(tmp_path):
     (tmp_path / "m.npz").write_bytes(before + b"\0.npy" + after)
     with pytest.raises(tfless.errors.DataLossError, match="directory is damaged"):
         tfless.open(tmp_path / "m.npz").get("a")
+
+
+@pytest.mark.parametrize("name", ["../x", "a/../../x", "/x", "..\\x", "\\x", "C:/x", "C:..\\x"])
+def test_a_member_s_name_never_climbs_out(tmp_path, name):
+    with pytest.raises(errors.InvalidArgumentError, match="--rename"):
+        tfless.save(tmp_path / "m.npz", {name: np.ones(2)})
+    assert not os.listdir(tmp_path)
+
+
+def test_names_that_only_look_odd_are_kept(tmp_path):
+    tensors = {name: np.ones(2) for name in ("W:0", "a..b/..c", "..", "._x", "__MACOSX/y")}
+    tfless.save(tmp_path / "m.npz", tensors)
+    assert_same(dict(np.load(tmp_path / "m.npz")), tensors)
+    assert_same(tfless.load(tmp_path / "m.npz"), tensors)
+
+
+def test_members_that_are_not_arrays_are_passed_over(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(3))
+    with zipfile.ZipFile(tmp_path / "m.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("notes.json", "{}")
+        archive.writestr("__MACOSX/._x.npy", b"\0\5\x16\7")
+    with pytest.raises(errors.DataLossError, match="no arrays"):
+        tfless.open(tmp_path / "m.npz")
+    with zipfile.ZipFile(tmp_path / "m.npz", "a") as archive:
+        archive.write(tmp_path / "x.npy", "x.npy")
+        archive.write(tmp_path / "x.npy", "bare")
+    assert_same(tfless.load(tmp_path / "m.npz"), {"x": np.arange(3), "bare": np.arange(3)})

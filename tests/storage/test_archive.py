@@ -16,7 +16,7 @@ from tfless.storage import members
 from tfless.storage.scratch import Scratch
 
 from stored_cases import MODEL, assert_same, flip, weights
-from support import DATA
+from support import DATA, run_python
 
 TENSORS = weights(rows=300)
 KINDS = ["zip", "stored.zip", "tar", "tar.gz", "tgz", "tar.bz2", "tar.xz"]
@@ -132,7 +132,7 @@ def test_what_only_looks_like_an_archive(tmp_path, run):
         tfless.open(tmp_path / "page.tar.gz")
     with pytest.raises(errors.UnimplementedError, match="PyTorch"):
         tfless.open(pack(tmp_path / "t.zip", {"t/data.pkl": b"x"}).rename(tmp_path / "t.pt"))
-    with pytest.raises(errors.EmptyFolderError, match="It has: notes"):
+    with pytest.raises(errors.EmptyFolderError, match="It has: .notes"):
         tfless.open(pack(tmp_path / "notes.zip", {"notes.txt": b"x"}))
 
 
@@ -211,6 +211,48 @@ def test_expansion_is_limited(tmp_path, run, unpacked, monkeypatch, kind):
         tfless.open(path)
     assert sum(unpacked[1]) <= members.MAX_EXPANSION * path.stat().st_size
     assert_same(tfless.load(pack(tmp_path / f"fine.{kind}", contents(run, ""))), TENSORS)
+
+
+def tar_header(size, kind=tarfile.REGTYPE):
+    info = tarfile.TarInfo("m.data-00000-of-00001")
+    info.size, info.type = size, kind
+    return info.tobuf()
+
+
+@pytest.mark.parametrize(
+    "start",
+    [tar_header(2 << 30), tar_header(900 << 20, tarfile.XHDTYPE), tar_header(0), b""],
+    ids=["member", "attributes", "padding", "zeros"],
+)
+def test_a_bomb_is_refused_before_much_is_unpacked(tmp_path, unpacked, start):
+    (tmp_path / "m.tgz").write_bytes(gzip.compress(start) + gzip.compress(bytes(1 << 20)) * 2048)
+    with pytest.raises(errors.ResourceExhaustedError, match="expands past the limit"):
+        tfless.open(tmp_path / "m.tgz")
+    assert sum(unpacked[1]) < 20 << 20
+
+
+def test_the_start_of_a_large_download_is_not_taken_for_a_bomb(tmp_path):
+    (tmp_path / "m.tgz").write_bytes(gzip.compress(tar_header(2 << 30) + os.urandom(9000))[:-100])
+    with pytest.raises(errors.TruncatedError):
+        tfless.open(tmp_path / "m.tgz")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("kind", ["zip", "tgz"])
+def test_forked_readers_do_not_disturb_each_other(tmp_path, kind):
+    tensors = {f"t{number}": np.arange(2000) + number for number in range(30)}
+    tfless.save(tmp_path / "run/m", tensors, max_shard_size=32_000)
+    script = """if True:
+        import os, sys, numpy as np, tfless
+        file = tfless.open(sys.argv[1], verify=False)
+        file["t0"]  # The other shards of a zip are unpacked after the fork.
+        child = os.fork()
+        for number in list(range(30))[:: 1 if child else -1] * 50:
+            assert (file[f"t{number}"] == np.arange(2000) + number).all()
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]) if child else 0)
+    """
+    done = run_python("-c", script, pack(tmp_path / f"m.{kind}", contents(tmp_path / "run", "")))
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar"])

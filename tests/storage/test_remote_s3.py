@@ -1,5 +1,6 @@
 import os
 import pickle
+import shutil
 import sys
 import uuid
 
@@ -206,6 +207,58 @@ def test_a_file_without_checksums_that_changes_while_open_is_refused(bucket):
         tfless.save(url, weights(1), overwrite=True, **bucket.given)
         with pytest.raises(errors.DataLossError, match="changed after it was opened"):
             file["embedding"]
+
+
+def test_two_slashes_and_the_like_are_part_of_a_key(bucket, local, tmp_path):
+    tfless.save(tmp_path / "other/model.ckpt", weights(1, 2))
+    bucket.upload(tmp_path / "other", "a")
+    for folder in ("a/", "a//b", "x::y", "lr?a=1"):
+        bucket.upload(local, folder)
+        assert_same(tfless.load(f"{bucket.url}/{folder}/model.ckpt", **bucket.given), TENSORS)
+    assert_same(tfless.load(f"{bucket.url}/a//b", **bucket.given), TENSORS)
+    assert as_location(f"{bucket.url}/a//x", bucket.server.options).parent.children() == [
+        "b",
+        *sorted(os.listdir(local)),
+    ]
+    tfless.save(f"{bucket.url}/new//m", TENSORS, **bucket.given)
+    assert "new//m.index" in bucket.objects()
+    with pytest.raises(errors.AlreadyExistsError):
+        tfless.save(f"{bucket.url}/new//m", TENSORS, **bucket.given)
+
+
+def test_a_version_never_gives_way_to_the_latest(bucket, tmp_path):
+    bucket.client.make_bucket_versioned(bucket.name)
+    first = {}
+    for seed in (0, 1):
+        folder = tmp_path / str(seed)
+        tfless.save(folder / "model.ckpt", weights(seed, 2 + seed))
+        shutil.make_archive(tmp_path / "m", "zip", folder)
+        (tmp_path / "m.zip").rename(folder / "m.zip")
+        tfless.save(folder / "w.safetensors", weights(seed, 2 + seed))
+        for file in folder.iterdir():
+            put = bucket.client.call_s3(
+                "put_object", Bucket=bucket.name, Key=file.name, Body=file.read_bytes()
+            )
+            first.setdefault(file.name, f"?versionId={put['VersionId']}")
+    single = f"{bucket.url}/w.safetensors{first['w.safetensors']}"
+    for url in (single, *(f"{bucket.url}/m.zip{inner}{first['m.zip']}" for inner in ("", "/model.ckpt"))):
+        for options in ({}, {"version_aware": False}):
+            assert_same(tfless.load(url, storage_options=bucket.server.options | options), weights(0, 2))
+    for path in ("", "model.ckpt", "model.ckpt.index"):
+        with pytest.raises(tfless.Error, match="belongs to one object"):
+            tfless.load(f"{bucket.url}/{path}{first['model.ckpt.index']}", **bucket.given)
+    with pytest.raises(errors.InvalidArgumentError, match="without its query"):
+        tfless.save(single, TENSORS, overwrite=True, **bucket.given)
+    assert as_location(single).canonical() != as_location(f"{bucket.url}/w.safetensors").canonical()
+
+
+def test_a_cold_cache_is_filled_before_threads_read_it(bucket, tmp_path):
+    tensors = {"x": np.arange(3 << 20)}
+    tfless.save(f"{bucket.url}/m", tensors, **bucket.given)
+    options = {"s3": bucket.server.options, "simplecache": {"cache_storage": str(tmp_path)}}
+    bucket.server.log.clear()
+    assert_same(tfless.load(f"simplecache::{bucket.url}/m", storage_options=options), tensors)
+    assert bucket.server.sent(".data") == tensors["x"].nbytes
 
 
 def test_reading_needs_no_right_to_list(bucket, local):
