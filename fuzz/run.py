@@ -14,6 +14,7 @@ import sys
 import tempfile
 import traceback
 from contextlib import chdir
+from importlib import import_module
 from pathlib import Path
 
 MEMORY_CAP = 2 << 30
@@ -22,7 +23,15 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its buffers would count against the cap.
 
 
-def fuzz(name, folder, seconds):
+def all_targets():
+    import targets
+
+    for path in Path(__file__).parent.glob("targets_*.py"):
+        import_module(path.stem)
+    return targets.TARGETS
+
+
+def fuzz(name, folder, seconds, inputs):
     """Run one target in this process. libFuzzer never returns."""
     import atheris
 
@@ -31,16 +40,15 @@ def fuzz(name, folder, seconds):
     with atheris.instrument_imports(include=["tfless"]):
         from tfless import Error
 
-        import seeds
         from mutate import mutate
-        from targets import TARGETS
 
-        for number, seed in enumerate(getattr(seeds, name)()):
+        target = all_targets()[name]
+        for number, seed in enumerate(target.seeds()):
             (corpus / f"seed-{number}").write_bytes(seed)
 
         def attempt(data):
             try:
-                TARGETS[name](data)
+                target(data)
             except Error as error:
                 str(error)
             except Exception as error:  # Kept, one for each place, so that the run can go on.
@@ -52,7 +60,8 @@ def fuzz(name, folder, seconds):
         # The package imports on first use, which would otherwise be timed as part of an input.
         for seed in corpus.glob("seed-*"):
             attempt(seed.read_bytes())
-        flags = [f"-max_total_time={seconds}", f"-timeout={SECONDS_AN_INPUT}", "-print_final_stats=1"]
+        length = f"-runs={inputs}" if inputs else f"-max_total_time={seconds}"
+        flags = [length, f"-timeout={SECONDS_AN_INPUT}", "-print_final_stats=1"]
         atheris.Setup(
             [sys.argv[0], str(corpus), f"-artifact_prefix={findings}/", *flags],
             attempt,
@@ -61,11 +70,12 @@ def fuzz(name, folder, seconds):
         atheris.Fuzz()
 
 
-def supervise(name, work, seconds):
+def supervise(name, work, seconds, inputs):
     """Run one target in a new process and print its line. Returns whether it found nothing."""
     for part in ("corpus", "findings"):
         (work / name / part).mkdir(parents=True, exist_ok=True)
     command = [sys.executable, __file__, name, "--work", work, "--seconds", str(seconds), "--in-process"]
+    command += ["--inputs", str(inputs)]
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(command, cwd=scratch, capture_output=True, errors="replace")
     inputs = sum(map(int, re.findall(r"number_of_executed_units: (\d+)", done.stderr)))
@@ -81,23 +91,25 @@ def supervise(name, work, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="TARGET", help="functions in targets.py; default: all")
+    parser.add_argument("names", nargs="*", metavar="TARGET", help="functions in targets*.py; default: all")
     parser.add_argument("--seconds", type=int, default=60, help="for each target")
+    parser.add_argument("--inputs", type=int, default=0, help="stop after this many, rather than by time")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "tfless-fuzz"))
     parser.add_argument("--replay", type=Path, metavar="FILE", help="run one finding again")
     parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.in_process:
-        fuzz(args.names[0], args.work / args.names[0], args.seconds)
-    from targets import TARGETS
-
+        fuzz(args.names[0], args.work / args.names[0], args.seconds, args.inputs)
+    targets = all_targets()
     if args.replay:
         finding = args.replay.resolve()
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-            return TARGETS[finding.parent.parent.name](finding.read_bytes())
-    if unknown := set(args.names) - TARGETS.keys():
-        parser.error(f"no target {', '.join(unknown)}; choose from {', '.join(TARGETS)}")
-    clean = [supervise(name, args.work.resolve(), args.seconds) for name in args.names or TARGETS]
+            return targets[finding.parent.parent.name](finding.read_bytes())
+    if unknown := set(args.names) - targets.keys():
+        parser.error(f"no target {', '.join(unknown)}; choose from {', '.join(targets)}")
+    clean = [
+        supervise(name, args.work.resolve(), args.seconds, args.inputs) for name in args.names or targets
+    ]
     return int(not all(clean))
 
 

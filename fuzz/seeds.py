@@ -61,11 +61,6 @@ def slices():
     return [value for key, value in table_items(CHECKPOINTS / "v2-partitioned.index") if key >= b"\1"]
 
 
-def object_graph():
-    for prefix in ("objects", "keras"):
-        yield tfless.open(CHECKPOINTS / prefix)["_CHECKPOINTABLE_OBJECT_GRAPH"].item()
-
-
 def wire():
     return [value for _, value in table_items(CHECKPOINTS / "v1-dtypes")[1:]]
 

@@ -1,13 +1,14 @@
 """One function for each parser. Any exception but a `tfless.Error` is a finding.
 
-Targets run in an empty scratch folder. Each has a function of the same name in seeds.py.
+Targets run in an empty scratch folder.
 """
 
 import json
 import math
 import struct
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,6 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 import tfless
 from tfless import Error, ops, xla
-from tfless.formats.checkpoint.object_graph import ObjectGraph
 from tfless.formats.checkpoint.slices import check_cover, read_slice
 from tfless.formats.checkpoint.table import Table
 from tfless.proto.schema import parse
@@ -26,7 +26,6 @@ from tfless.proto.text import parse_text
 from tfless.proto.varints import count_varints, read_varints
 from tfless.proto.wire import Scanner, read_varint
 from tfless.storage.source import BytesSource
-from tfless.tensors.roles import Roles
 
 from builders import CHECKPOINTS
 from repair import SEPARATOR, sealed_entry, sealed_table, table_of, zip_of
@@ -36,7 +35,11 @@ TARGETS = {}
 LARGEST_READ = 1 << 20  # A graph may validly fill a far larger constant from one value.
 
 
-def target(function):
+def target(function=None, *, seeds=None):
+    """Register a target. `seeds` gives its first inputs; by default, its namesake in seeds.py does."""
+    if function is None:
+        return partial(target, seeds=seeds)
+    function.seeds = seeds or getattr(import_module("seeds"), function.__name__)
     TARGETS[function.__name__] = function
     return function
 
@@ -119,19 +122,6 @@ def slices(data):
 @cache
 def _object_keys():
     return sorted({*tfless.open(CHECKPOINTS / "objects"), *tfless.open(CHECKPOINTS / "keras")})
-
-
-@target
-def object_graph(data):
-    keys = _object_keys()
-    parsed = ObjectGraph(data, keys)
-    parsed.labels()
-    parsed.refine_roles(Roles({}, {}))
-    (pruned,) = parsed.follow_edit({key: "x" + key for key in keys[::3]}, keys[:2]).indexes.values()
-    try:
-        ObjectGraph(pruned, keys)
-    except Error as error:
-        raise AssertionError("pruning broke the graph") from error
 
 
 @target

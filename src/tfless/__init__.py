@@ -26,14 +26,18 @@ __all__ = [
     "average",
     "compat",
     "convert",
+    "derive",
     "diff",
     "dtypes",
     "edit",
     "errors",
     "graph",
+    "install_as_tensorflow",
     "load",
     "open",
     "ops",
+    "port",
+    "port_back",
     "save",
     "stats",
     "train",
@@ -44,11 +48,15 @@ __all__ = [
 if TYPE_CHECKING:
     from tfless import compat, graph, ops, train, xla
     from tfless.api import load, open
+    from tfless.compat.standin import install_as_tensorflow
     from tfless.ops import TensorShape
+    from tfless.porting.backward import port_back
+    from tfless.porting.forward import port
     from tfless.proto.variant import Variant
     from tfless.saving import save
     from tfless.tensors.file import TensorFile, TensorInfo
     from tfless.tensors.lazy import LazyTensor
+    from tfless.tensors.views import derive
     from tfless.tools.average import average
     from tfless.tools.convert import convert
     from tfless.tools.diff import diff
@@ -64,6 +72,10 @@ _HOMES = {
     "TensorInfo": "tensors.file",
     "LazyTensor": "tensors.lazy",
     "TensorShape": "ops",
+    "derive": "tensors.views",
+    "port": "porting.forward",
+    "port_back": "porting.backward",
+    "install_as_tensorflow": "compat.standin",
     "Variant": "proto.variant",
 } | {tool: f"tools.{tool}" for tool in ("average", "convert", "diff", "edit", "stats", "verify")}
 
@@ -71,7 +83,7 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name in _HOMES:
         return globals().setdefault(name, getattr(_import_module(f"tfless.{_HOMES[name]}"), name))
-    if name in ("compat", "dask", "graph", "ops", "train", "xla"):
+    if name in ("compat", "dask", "graph", "ops", "porting", "train", "xla"):
         return _import_module(f"tfless.{name}")
     if name in dtypes.BY_NAME or name in ("half", "double"):
         return as_dtype(name)

@@ -98,18 +98,17 @@ def load(
 
 @contextmanager
 def opened(
-    source: Openable, options: Options = _DEFAULTS, storage_options: StorageOptions = None, **old: Any
+    source: Openable, options: Options = _DEFAULTS, storage_options: StorageOptions = None
 ) -> Iterator[TensorFile]:
     """Open a path for the block. An open file is passed through and left open."""
-    file = as_file(source, options, storage_options, **old)
+    file = as_file(source, options, storage_options)
     with nullcontext(file) if file is source else file:
         yield file
 
 
 def as_file(
-    source: Openable, options: Options = _DEFAULTS, storage_options: StorageOptions = None, **old: Any
+    source: Openable, options: Options = _DEFAULTS, storage_options: StorageOptions = None
 ) -> TensorFile:
-    options = options._replace(**old)
     if not isinstance(source, Mapping):
         return open(source, **options._asdict(), storage_options=storage_options)
     if isinstance(source, TensorFile):
@@ -117,8 +116,3 @@ def as_file(
     from tfless.tensors.views import as_tensor_file
 
     return as_tensor_file(source, roles_from_names)
-
-
-def take_open_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Remove from a call's options those that concern only its sources."""
-    return {name: options.pop(name) for name in Options._fields if name in options}

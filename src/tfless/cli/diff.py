@@ -16,20 +16,42 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--atol", type=float, default=0, help="absolute tolerance (default: exact)")
     parser.add_argument("--rtol", type=float, default=0, help="tolerance relative to the larger value")
     parser.add_argument("--ignore-dtype", action="store_true", help="compare only shapes and values")
+    options.add_selection(parser)
     options.add_reading(parser)
     options.add_scheduler(parser)
 
 
 def run(args: Namespace) -> int:
-    tolerances = {"atol": args.atol, "rtol": args.rtol, "ignore_dtype": args.ignore_dtype}
-    with progress_bar("diff") as progress, options.mapper(args) as mapper:
+    with (
+        options.open_path(args, args.a) as a,
+        options.open_path(args, args.b) as b,
+        progress_bar("diff") as progress,
+        options.mapper(args) as mapper,
+    ):
         report = diff(
-            args.a, args.b, progress=progress, mapper=mapper, **tolerances, **options.open_options(args)
+            a,
+            b,
+            atol=args.atol,
+            rtol=args.rtol,
+            ignore_dtype=args.ignore_dtype,
+            names=args.names,
+            include=args.include,
+            exclude=args.exclude,
+            progress=progress,
+            mapper=mapper,
         )
+    options.note_values(args, report.is_quantized)
     if args.json:
         records = [vars(item) | {"a": _record(item.a), "b": _record(item.b)} for item in report.differences]
         say_json(
-            {"same": report.same, "equal": report.equal, "ignored": report.ignored, "differences": records}
+            {
+                "a": a.path,
+                "b": b.path,
+                "same": report.same,
+                "equal": report.equal,
+                "ignored": report.ignored,
+                "differences": records,
+            }
         )
     else:
         say_table(map(_row, report.differences), "<<<<")
@@ -37,7 +59,7 @@ def run(args: Namespace) -> int:
         within = " within the tolerance" if args.atol or args.rtol else ""
         say(f"{verdict}; {counted(report.equal, 'tensor')} equal{within}.")
         if report.ignored:
-            note(f"ignored bookkeeping that the other format cannot hold: {some(report.ignored)}")
+            note(f"ignored bookkeeping and state that only one of the formats keeps: {some(report.ignored)}")
     return FINE if report.same else FINDING
 
 

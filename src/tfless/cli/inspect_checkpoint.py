@@ -8,7 +8,7 @@ from typing import Any
 from tfless import train
 from tfless.cli import options
 from tfless.cli.output import FINE, say
-from tfless.errors import InvalidArgumentError
+from tfless.errors import InvalidArgumentError, printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def run(args: Namespace) -> int:
     if args.all_tensors or args.all_tensor_names or args.tensor_name:
         for name in shapes if args.all_tensors or args.all_tensor_names else [args.tensor_name]:
             value = reader.get_tensor(name) if args.all_tensors or not args.all_tensor_names else None
-            say(f"tensor: {name} ({dtypes[name].name}) {shapes[name]}")
+            say(f"tensor: {printable(name)} ({dtypes[name].name}) {shapes[name]}")
             if value is not None:
                 say("<not convertible to a numpy dtype>" if dtypes[name] == "variant" else _text(value, args))
     else:

@@ -3,16 +3,18 @@ from __future__ import annotations
 import math
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
+from tfless import api
 from tfless.cli import options
 from tfless.cli.output import FINDING, FINE, note, say, say_json, say_table
 from tfless.errors import AmbiguousPathError
-from tfless.tensors.file import Label, TensorFile
+from tfless.tensors.file import TensorFile
 from tfless.tensors.pieces import Spec
 from tfless.tensors.roles import ROLES
 from tfless.tensors.units import byte_size, counted
+from tfless.tools.naming import select
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tree", action="store_true", help="group by object path or scope, with variable names"
     )
+    options.add_selection(parser)
     options.add_reading(parser)
 
 
@@ -39,22 +42,24 @@ def run(args: Namespace) -> int:
 
 
 def _list_tensors(args: Namespace) -> int:
-    with options.open_path(args, args.path) as file:
+    # The listing itself ends with the path that was chosen.
+    with api.open(args.path, **options.open_options(args)) as file:
         specs, problems = file.intact_specs()
+        names = select(file, args.names, args.include, args.exclude, specs)
+        specs = {key: specs[key] for key in sorted(names, key=names.__getitem__)}
         sizes: Counter[str] = Counter()
-        for name, spec in specs.items():
-            sizes[file.roles.of(name)] += spec.nbytes
+        for key, spec in specs.items():
+            sizes[file.roles.of(key)] += spec.nbytes
         by_role: dict[str, int] = {role: sizes[role] for role in ROLES if role in sizes}
         values = sum(math.prod(spec.shape) for spec in specs.values())
         if args.json:
             totals = {"values": values, "nbytes": sizes.total(), "nbytes_by_role": by_role}
-            say_json({"path": file.path, "format": file.format, "tensors": _records(file, specs), **totals})
+            records = _records(file, specs, names)
+            say_json({"path": file.path, "format": file.format, "tensors": records, **totals})
         else:
-            say_table(_tree(file, specs) if args.tree else _rows(file, specs), "<<<><<")
-            totals_line = (
-                f"{counted(len(specs), 'tensor')}, {counted(values, 'value')}, {byte_size(sizes.total())}"
-            )
-            say(f"{file.path}: {file.format}, {totals_line}")
+            say_table(_tree(file, specs) if args.tree else _rows(file, specs, names), "<<<><<")
+            amounts = counted(len(specs), "tensor"), counted(values, "value"), byte_size(sizes.total())
+            say(f"{file.path}: {file.format}, {', '.join(amounts)}")
             if by_role.keys() - {"weight"}:
                 say(", ".join(f"{role} {byte_size(size)}" for role, size in by_role.items()))
     for problem in problems:
@@ -62,20 +67,26 @@ def _list_tensors(args: Namespace) -> int:
     return FINDING if problems else FINE
 
 
-def _records(file: TensorFile, specs: Mapping[str, Spec]) -> list[dict[str, object]]:
-    labels = file.labels()
+def _records(
+    file: TensorFile, specs: Mapping[str, Spec], names: Mapping[str, str]
+) -> list[dict[str, object]]:
+    labels, gaps = file.labels(), file.gaps()
     records = []
-    for name, (dtype, shape, nbytes) in specs.items():
-        record = {
-            "name": name,
+    for key, (dtype, shape, nbytes) in specs.items():
+        record: dict[str, object] = {
+            "name": names[key],
             "dtype": dtype.name,
             "shape": shape,
             "nbytes": nbytes,
-            "role": file.roles.of(name),
         }
-        if name in labels:
-            record |= {"object_path": "/".join(labels[name].path), "variable": labels[name].variable}
-        if origin := file.origin(name):
+        record["role"] = file.roles.of(key)
+        if names[key] != key:
+            record["key"] = key
+        if key in labels:
+            record |= {"object_path": "/".join(labels[key].path), "variable": labels[key].variable}
+        if key in gaps:
+            record["lacks"] = gaps[key]
+        if origin := file.origin(key):
             record["origin"] = origin
         records.append(record)
     return records
@@ -86,23 +97,45 @@ def _cells(spec: Spec) -> tuple[str, str, str]:
     return spec.dtype.name, str(list(spec.shape)), byte_size(spec.nbytes)
 
 
-def _rows(file: TensorFile, specs: Mapping[str, Spec]) -> Iterator[tuple[str, ...]]:
+def _remarks(file: TensorFile, keys: Iterable[str], with_variables: bool) -> dict[str, str]:
+    """The last column: what a tensor lacks, its variable's name where the key hides that, or its origin."""
+    labels, gaps = file.labels() if with_variables else {}, file.gaps()
+    remarks = {}
+    for key in keys:
+        if key in gaps:
+            remarks[key] = f"incomplete: lacks {gaps[key]}"
+        elif key in labels and labels[key].variable not in ("", key):
+            remarks[key] = labels[key].variable
+        else:
+            remarks[key] = file.origin(key)
+    return remarks
+
+
+def _rows(file: TensorFile, specs: Mapping[str, Spec], names: Mapping[str, str]) -> Iterator[tuple[str, ...]]:
     others = file.roles.others
-    return ((name, *_cells(spec), others.get(name, ""), file.origin(name)) for name, spec in specs.items())
+    remarks = _remarks(file, specs, with_variables=all(key == name for key, name in names.items()))
+    return ((names[key], *_cells(spec), others.get(key, ""), remarks[key]) for key, spec in specs.items())
 
 
 def _tree(file: TensorFile, specs: Mapping[str, Spec]) -> Iterator[tuple[str, ...]]:
-    known = file.labels()
-    labels = {name: known.get(name) or Label(tuple(name.split("/"))) for name in specs}
-    shown: tuple[str, ...] = ()
-    # Numbers in order of length put layer 2 before layer 10.
-    for name in sorted(
-        specs, key=lambda name: [(part.rstrip("0123456789"), len(part), part) for part in labels[name].path]
-    ):
-        path, variable = labels[name].path or (name,), labels[name].variable
-        shared = next((at for at, (a, b) in enumerate(zip(shown, path[:-1], strict=False)) if a != b), None)
-        for depth in range(min(len(shown), len(path) - 1) if shared is None else shared, len(path) - 1):
-            yield "  " * min(depth, 40) + path[depth] + "/", "", "", "", "", ""
-        shown = path
-        indented = "  " * min(len(path) - 1, 40) + path[-1]
-        yield indented, *_cells(specs[name]), file.roles.others.get(name, ""), variable or file.origin(name)
+    labels, remarks = file.labels(), _remarks(file, specs, with_variables=True)
+    paths = {key: (labels[key].path if key in labels else tuple(key.split("/"))) or (key,) for key in specs}
+    opened: tuple[str, ...] = ()
+    for key in sorted(specs, key=lambda key: list(map(_in_number_order, paths[key]))):
+        *groups, leaf = paths[key]
+        shared = 0
+        while shared < min(len(opened), len(groups)) and opened[shared] == groups[shared]:
+            shared += 1
+        for depth in range(shared, len(groups)):
+            yield _indented(groups[depth], depth) + "/", "", "", "", "", ""
+        opened = paths[key]
+        yield _indented(leaf, len(groups)), *_cells(specs[key]), file.roles.others.get(key, ""), remarks[key]
+
+
+def _in_number_order(part: str) -> tuple[str, int, str]:
+    """Layer 2 comes before layer 10."""
+    return part.rstrip("0123456789"), len(part), part
+
+
+def _indented(text: str, depth: int) -> str:
+    return "  " * min(depth, 40) + text

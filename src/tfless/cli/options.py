@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tfless import api
 from tfless.cli.output import note, say
+from tfless.formats.base import Options
+from tfless.formats.table import titles
 from tfless.storage.location import Location
 from tfless.storage.paths import as_location
 from tfless.tensors.file import TensorFile
@@ -19,10 +21,7 @@ if TYPE_CHECKING:
     from tfless.saving import Saved
     from tfless.tensors.threads import Mapper
 
-PATH_HELP = (
-    "a checkpoint (prefix, file or folder), SavedModel, graph, XLA dump, .safetensors or .npz; "
-    "local or at a URL, and perhaps in a zip or tar"
-)
+PATH_HELP = f"a {titles()}: by file, folder or prefix; local or at a URL, and perhaps in a zip or tar"
 # Storage options that are text even when they look like a number.
 _ALWAYS_TEXT = r"headers\.|key|secret|token|pass|user|account|profile"
 
@@ -36,16 +35,48 @@ def add_reading(parser: ArgumentParser, no_verify: bool = True) -> None:
     parser.add_argument(
         "--padding", action="store_true", help="keep the padding where an XLA dump lost a size"
     )
+    parser.add_argument("--dequantize", action="store_true", help="give quantized tensors as float32")
     add_storage(parser)
 
 
+def add_selection(parser: _ActionsContainer) -> None:
+    parser.add_argument(
+        "--names",
+        choices=("key", "path", "variable"),
+        default="key",
+        help="call tensors by their key in the file (default), object path or variable name",
+    )
+    for flag, text in (("--include", "keep only matching names"), ("--exclude", "drop matching names")):
+        parser.add_argument(flag, action="append", default=[], metavar="REGEX", help=f"{text}; repeatable")
+
+
 def open_options(args: Namespace) -> dict[str, Any]:
-    chosen = {"verify": args.verify, "constants": args.constants, "padding": args.padding}
+    chosen = {name: getattr(args, name) for name in Options._fields}
     return chosen | {"storage_options": _storage_options(args)}
 
 
 def open_path(args: Namespace, path: str) -> TensorFile:
-    return api.open(path, **open_options(args))
+    file = api.open(path, **open_options(args))
+    note_source(args, path, file.location)
+    return file
+
+
+def note_source(args: Namespace, typed: str, chosen: Location | None) -> None:
+    """Say which model a folder, a pattern or a partial name has led to."""
+    if chosen is not None and not str(location(args, typed)).startswith(str(chosen)):
+        note(f"Reading {chosen}.")
+
+
+def note_values(args: Namespace, is_quantized: bool) -> str:
+    """Say which of a quantized tensor's two kinds of values a report is about, and return the sentence."""
+    text = ""
+    if args.dequantize:
+        text = "Quantized tensors are taken as the real values that they stand for."
+    elif is_quantized:
+        text = "Quantized tensors are taken as their stored integers; --dequantize takes the real values."
+    if text:
+        note(text)
+    return text
 
 
 def add_storage(parser: ArgumentParser) -> None:
@@ -88,7 +119,7 @@ def add_writing(parser: ArgumentParser) -> None:
         "--max-shard-size",
         type=_size,
         metavar="SIZE",
-        help="split a checkpoint's data into files of 2GB, say",
+        help="split a checkpoint or safetensors into files of 2GB, say",
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tfless.cli import options
 from tfless.cli.output import FINE, say, say_json
+from tfless.errors import printable
 from tfless.tensors.file import TensorFile
 from tfless.tensors.lazy import LazyTensor
 from tfless.tensors.pieces import Array, require_printable
@@ -35,9 +36,12 @@ def run(args: Namespace) -> int:
         require_printable(values.shape)
         say_json({"name": name, "dtype": dtype.name, "shape": values.shape, "values": _plain(values)})
         return FINE
-    say(f"{name}  {dtype.name}  {list(shape)}" + (f"  sliced to {list(values.shape)}" if args.slice else ""))
-    threshold = 0 if is_summary else sys.maxsize if args.all else _SUMMARY_FROM
-    say(np.array2string(values, threshold=threshold, edgeitems=_EDGE, floatmode="unique"))
+    sliced = f"  sliced to {list(values.shape)}" if args.slice else ""
+    say(f"{printable(name)}  {dtype.name}  {list(shape)}{sliced}")
+    threshold = sys.maxsize if args.all else _SUMMARY_FROM
+    say(
+        np.array2string(values, threshold=0 if is_summary else threshold, edgeitems=_EDGE, floatmode="unique")
+    )
     return FINE
 
 
@@ -45,8 +49,10 @@ def _resolve(file: TensorFile, name: str) -> str:
     if name in file:
         return name
     bare = name.removesuffix(":0")
+    if bare in file:
+        return bare
     found = [key for key, label in file.labels().items() if bare in ("/".join(label.path), label.variable)]
-    return bare if bare in file else found[0] if len(found) == 1 else name
+    return found[0] if len(found) == 1 else name
 
 
 def _edges(tensor: LazyTensor) -> Array:
@@ -57,7 +63,8 @@ def _edges(tensor: LazyTensor) -> Array:
     axis = int(np.argmax(tensor.shape))
     kept = min(_EDGE + 1, tensor.shape[axis] // 2)
     before = (slice(None),) * axis
-    return np.concatenate([tensor[*before, :kept], tensor[*before, -kept:]], axis)
+    edges: Array = np.concatenate([tensor[*before, :kept], tensor[*before, -kept:]], axis)
+    return edges
 
 
 def _plain(values: Array) -> Any:
@@ -77,11 +84,9 @@ def _index(text: str) -> tuple[Any, ...]:
     def item(part: str) -> Any:
         if part == "...":
             return ...
-        return (
-            slice(*(int(end) if end.strip() else None for end in part.split(":")))
-            if ":" in part
-            else int(part)
-        )
+        if ":" not in part:
+            return int(part)
+        return slice(*(int(end) if end.strip() else None for end in part.split(":")))
 
     try:
         return tuple(item(part.strip()) for part in text.strip("[] ").removesuffix(",").split(","))

@@ -42,14 +42,19 @@ def _say(report: Verification) -> None:
     for error in report.problems:
         by_cause[error.path, error.reason].append(error.tensor)
     for (path, reason), names in by_cause.items():
-        say("\n".join([f"{path}: {reason}", *(f"  {printable(name)}" for name in names if name is not None)]))
+        say(
+            "\n".join(
+                [
+                    f"{printable(str(path))}: {reason}",
+                    *(f"  {printable(name)}" for name in names if name is not None),
+                ]
+            )
+        )
     checked = f"{report.format}, {counted(report.tensors, 'tensor')}, {byte_size(report.nbytes)}"
     if not report.ok:
         hurt = sum(error.tensor is not None for error in report.problems)
-        say(
-            f"DAMAGED: {report.path}"
-            + (f": {hurt:,} of {report.tensors:,} listed tensors are unreadable" * bool(report.tensors))
-        )
+        count = f": {hurt:,} of {report.tensors:,} listed tensors are unreadable" if report.tensors else ""
+        say(f"DAMAGED: {report.path}{count}")
     elif report.has_checksums:
         say(f"OK: {report.path}: {checked}; every checksum matches")
     else:

@@ -11,6 +11,7 @@ Few need more. One whose models are not simply files may also give:
     def find_all(location) -> list[Found]: ...    # Each model in a folder, or that a pattern fits.
     def find_graph(location) -> Found | None: ... # In place of `find`, when the graph is what is wanted.
     def find_beside(location) -> Found | None: ...  # For a file that no format has recognised.
+    def series(models) -> Series: ...             # A folder's models, as the runs of a program.
     def hint(location) -> str: ...                # A sentence about a path that leads to no model.
 """
 
@@ -53,6 +54,13 @@ class Found(NamedTuple):
     def location(self) -> Location:
         """The one spelling of the model's path."""
         return self.main if self.name is None else self.main.parent / self.name
+
+
+class Series(NamedTuple):
+    """The records of a program's runs, earliest first."""
+
+    models: Sequence[Found]
+    is_ordered: bool  # False where the files have lost the evidence of their order.
 
 
 def find_file(location: Location, recognise: Callable[[Source], bool]) -> Found | None:

@@ -38,7 +38,6 @@ _STARTS = {
     ),
     b"/annex/objects/": _spoilt("a git-annex pointer, not the file itself. Run `git annex get`"),
     b"\x00\x05\x16\x07": _spoilt("macOS metadata (a ._ file). Use the file of the same name without the ._"),
-    b"\x89HDF\r\n\x1a\n": Kind("an HDF5 file, such as Keras's .h5 weights"),
     b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": _PYTORCH,
     b"\x93NUMPY": Kind("a single NumPy array (.npy). Read it with numpy.load"),
     b"HloModule ": Kind(

@@ -23,6 +23,7 @@ class Format(NamedTuple):
     folder_marks: tuple[str, ...] = ()  # Files that make a folder one model, whatever is below it.
     may_be_zip: bool = False  # So that such a file is not taken for an archive of models.
     has_graph: bool = False  # Whether `tfless graph` describes it.
+    has_series: bool = False  # Whether a folder of them records the runs of a program.
     is_variables: bool = False  # It outranks the graph beside it, unless constants are asked for.
 
     @property
@@ -50,7 +51,7 @@ FORMATS = (
     ),
     Format("tflite", "TensorFlow Lite model", (".tflite", ".lite"), has_graph=True),
     Format("tfjs", "TF.js model", (".json",), has_graph=True),
-    Format("hlo", "XLA dump", (".pb", ".pbtxt", ".pb.gz", "snapshot.txt")),
+    Format("hlo", "XLA dump", (".pb", ".pbtxt", ".pb.gz", "snapshot.txt"), has_series=True),
     Format(
         "graphdef.format",
         "GraphDef, MetaGraph or SavedModel",
@@ -58,18 +59,6 @@ FORMATS = (
         folder_marks=("saved_model.pb", "saved_model.pbtxt"),
         has_graph=True,
     ),
-)
-# Until each has landed.
-from importlib.util import find_spec  # noqa: E402
-
-FORMATS = tuple(  # type: ignore[assignment]
-    row
-    for row in FORMATS
-    if row.module_name not in ("keras", "tflite", "tfjs")
-    or (
-        find_spec(f"tfless.formats.{row.module_name}")
-        and hasattr(import_module(f"tfless.formats.{row.module_name}"), "find")
-    )
 )
 
 

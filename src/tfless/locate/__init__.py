@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
 
 from tfless.errors import DataLossError, EmptyFolderError, Error, UnimplementedError
-from tfless.formats.base import Found, Options
+from tfless.formats.base import Found, Options, Series
 from tfless.formats.table import FORMATS, folder_marks
 from tfless.locate.archives import enter_archives, only_model_in
 from tfless.locate.hints import foreign_folder, nothing_at
-from tfless.locate.search import CONSTANTS, GRAPH, TENSORS, Match, Quest, matches_in, search
+from tfless.locate.search import CONSTANTS, GRAPH, TENSORS, Match, Quest, is_model_folder, matches_in, search
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions, as_location
 from tfless.tensors.file import Description, TensorFile
@@ -24,6 +23,7 @@ __all__ = [
     "find",
     "find_all",
     "find_graph",
+    "find_series",
     "find_variables",
     "resolve",
 ]
@@ -58,6 +58,23 @@ def find_all(path: PathLike, storage_options: StorageOptions = None) -> list[Loc
     return [find(typed).found.location]
 
 
+def find_series(path: PathLike, storage_options: StorageOptions = None) -> Series | None:
+    """The runs in a folder that holds several dumps of one format, and no other model."""
+    typed = as_location(path, storage_options, folder_marks())
+    place = enter_archives(typed) or typed
+    if not place.is_dir() or is_model_folder(place):
+        return None
+    if place.is_archived:  # A zipped folder usually has one folder at its top.
+        while len(names := place.children()) == 1 and (place / names[0]).is_dir():
+            place = place / names[0]
+    rows = [row for row in FORMATS if row.has_series]
+    matches = matches_in(place, rows)
+    if len(matches) < 2 or matches_in(place, [row for row in FORMATS if row not in rows]):
+        return None
+    series: Series = matches[0].format.module.series([match.found for match in matches])
+    return series if series.models else None
+
+
 def find_graph(path: PathLike, storage_options: StorageOptions = None) -> Location:
     """The file that holds a TensorFlow graph."""
     match = find(path, storage_options, quest=GRAPH)
@@ -88,12 +105,6 @@ def find_variables(location: Location) -> Found:
         if location.is_dir():
             raise EmptyFolderError(error.reason, path=error.path) from None
         raise DataLossError(error.reason, path=error.path) from None
-
-
-def require_checkpoint(location: Location) -> Any:
-    from tfless.formats.checkpoint.files import CheckpointFiles
-
-    return CheckpointFiles.of(find_variables(location))
 
 
 def _require(location: Location, quest: Quest) -> Match:

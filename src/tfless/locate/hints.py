@@ -57,7 +57,9 @@ def _unknown_file(location: Location, quest: Quest) -> Error:
         advice = " If it is a checkpoint's data, it needs its .index file, and its own full name."
     known = titles(quest.formats)
     return DataLossError(
-        f"the file is not a {known}, or is damaged beyond recognition.{advice}", path=str(location)
+        f"the file is not a {known}, or is damaged beyond recognition, as by being saved or transferred as "
+        f"text.{advice}",
+        path=str(location),
     )
 
 

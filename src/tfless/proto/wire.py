@@ -5,14 +5,16 @@ A message is a run of fields. Each starts with the varint `number << 3 | wire ty
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfless.errors import DataLossError
-from tfless.storage.source import Source
+from tfless.storage.source import BytesSource, Source
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 MAX_VARINT_BYTES = 10
+_GLIMPSED_FIELDS = 20_000
+_GLIMPSED_BYTES = 256
 _UINT64 = (1 << 64) - 1
 
 
@@ -24,6 +26,9 @@ class Field(NamedTuple):
     start: int
     end: int
     value: int
+
+
+_new = tuple.__new__  # A NamedTuple's own constructor would take a third of a walk's time.
 
 
 def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
@@ -62,6 +67,7 @@ class Scanner:
         self._buffer_size = buffer_size or source.tuning.gap
         self._buffer = b""
         self._start = 0
+        self._glimpses_left = _GLIMPSED_FIELDS
 
     def read(self, start: int, end: int) -> bytes:
         """The bytes `[start, end)`, from the buffer if it has them."""
@@ -81,24 +87,72 @@ class Scanner:
         value, size = read_varint(self.read(position, min(position + MAX_VARINT_BYTES, self._size)), 0)
         return value, position + size
 
-    def fields(self, start: int = 0, end: int | None = None) -> Iterator[Field]:
-        """The fields of the message in `[start, end)`, by default the whole source."""
+    def whole(self) -> Field:
+        """The source, as if it were the payload of a field."""
+        return Field(0, BYTES, 0, self._size, 0)
+
+    def fields(self, start: int = 0, end: int | None = None, *, clip: bool = False) -> Iterator[Field]:
+        """The fields of the message in `[start, end)`, by default the whole source.
+
+        With `clip`, a field that the end of the source cuts off is given as far as it goes.
+        """
         end = self._size if end is None else end
         while start < end:
-            tag, payload = self.varint(start)
-            number, wire_type, value = tag >> 3, tag & 7, 0
+            buffer, index = self._buffer, start - self._start
+            # Nearly every field starts with a tag of one byte, and a length or value of one.
+            if 0 <= index < len(buffer) - 1 and (tag := buffer[index]) | (value := buffer[index + 1]) < 0x80:
+                after_tag, payload = start + 1, start + 2
+            else:
+                tag, after_tag = self.varint(start)
+                value, payload = self.varint(after_tag) if tag & 7 in (BYTES, VARINT) else (0, after_tag)
+            number, wire_type = tag >> 3, tag & 7
             if wire_type == BYTES:
-                size, payload = self.varint(payload)
-                stop = payload + size
+                stop, value = payload + value, 0
             elif wire_type == VARINT:
-                value, stop = self.varint(payload)
+                payload, stop = after_tag, payload
             elif wire_type in (FIXED32, FIXED64):
-                stop = payload + (4 if wire_type == FIXED32 else 8)
+                payload, stop, value = after_tag, after_tag + (4 if wire_type == FIXED32 else 8), 0
             else:
                 number = stop = 0
             if stop > end == self._size:
+                stop = end if clip else stop
                 self.source.require(stop)
             if not number or stop > end:
                 raise DataLossError(f"no valid protobuf field at byte {start:,}", path=self.source.name)
-            yield Field(number, wire_type, payload, stop, value)
+            yield _new(Field, (number, wire_type, payload, stop, value))
             start = stop
+
+    def payloads(self, message: Field, number: int) -> list[Field]:
+        """The length-delimited fields of that number."""
+        fields = self.fields(message.start, message.end)
+        return [field for field in fields if field.number == number and field.wire_type == BYTES]
+
+    def merged(self, parts: Sequence[Field]) -> tuple[Scanner, Field]:
+        """A message that occurs several times where one is expected counts as all of them joined."""
+        if len(parts) == 1:
+            return self, parts[0]
+        data = b"".join(self.read(part.start, part.end) for part in parts)
+        scanner = Scanner(BytesSource(data, self.source.name), self._buffer_size)
+        return scanner, scanner.whole()
+
+    # For telling what a file is: these never raise for its content, and do a bounded amount of work.
+
+    def glimpse(self, message: Field) -> Iterator[Field]:
+        """The fields of what may be a message, up to the first that is not valid."""
+        try:
+            for field in self.fields(message.start, message.end, clip=True):
+                self._glimpses_left -= 1
+                if self._glimpses_left < 0:
+                    return
+                yield field
+        except DataLossError:
+            return
+
+    def glimpse_of(self, message: Field, number: int, *inner: int) -> Iterator[Field]:
+        """The length-delimited fields that these numbers lead down to."""
+        for field in self.glimpse(message):
+            if field.number == number and field.wire_type == BYTES:
+                yield from self.glimpse_of(field, *inner) if inner else [field]
+
+    def head_of(self, field: Field) -> bytes:
+        return self.read(min(field.start, field.end), min(field.end, field.start + _GLIMPSED_BYTES))

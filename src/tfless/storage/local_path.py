@@ -85,6 +85,10 @@ class LocalPath(Location):
             found = os.stat(self.path)
         return self.path, identity_of(found), found.st_ctime_ns
 
+    def modified(self) -> int:
+        with os_errors(str(self)):
+            return os.stat(self.path).st_mtime_ns
+
     def like(self, other: Location) -> LocalPath:
         assert isinstance(other, LocalPath)
         place = LocalPath(self._shown, self.path)

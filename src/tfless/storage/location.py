@@ -73,6 +73,10 @@ class Location(ABC):
         """A value that changes whenever the file does; None if there is no such thing."""
         return None
 
+    def modified(self) -> int:
+        """When the file was last written, in nanoseconds; 0 if that is unknown."""
+        return 0
+
     def create(self, *, exclusive: bool = True) -> AbstractContextManager[BinaryIO]:
         """Write a file. When the block ends without an error, the bytes are on stable storage."""
         raise self._read_only()

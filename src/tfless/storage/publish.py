@@ -14,6 +14,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 from tfless.errors import AlreadyExistsError, Error
 from tfless.storage.location import Location
@@ -172,3 +173,18 @@ class Publication:
                 (self._folder / target).rename(self._folder / source)
             self._suffixes = staged
             raise
+
+
+def publish_file(target: Location, write: Callable[[BinaryIO], object], *, overwrite: bool) -> None:
+    """Write one file, which appears whole or not at all."""
+
+    def existing() -> list[str]:
+        if target.is_file() and not overwrite:
+            raise refuse_existing(target)
+        return [""] if target.is_file() else []
+
+    existing()
+    with Publication(target.parent, target.name) as publication:
+        with publication.stage().create(exclusive=not overwrite) as sink:
+            write(sink)
+        publication.commit(existing)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from numbers import Real
@@ -12,12 +13,18 @@ import numpy as np
 
 from tfless.api import Openable, opened
 from tfless.errors import InvalidArgumentError
+from tfless.formats.base import Options
+from tfless.storage.paths import StorageOptions
 from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.chunks import local_mapper, plan_batches, run_batches
+from tfless.tensors.derived import DerivedFile, borrowed
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.pieces import Array, Spec
+from tfless.tensors.quantization import with_scales
 from tfless.tensors.read import byte_view
 from tfless.tensors.threads import Mapper
+from tfless.tools.naming import Naming, Patterns
+from tfless.tools.pairing import Pair, pair_tensors
 from tfless.tools.summary import widen
 
 Kind = Literal["added", "removed", "reshaped", "retyped", "changed"]
@@ -49,7 +56,8 @@ class Difference:
 class Comparison:
     differences: list[Difference] = field(default_factory=list)
     equal: int = 0  # How many tensors match.
-    ignored: list[str] = field(default_factory=list)  # Bookkeeping that the other file's format cannot hold.
+    ignored: list[str] = field(default_factory=list)  # What only one file has, because of its format.
+    is_quantized: bool = False  # Whether stored integers and their scales were compared, not real values.
 
     @property
     def same(self) -> bool:
@@ -63,45 +71,91 @@ def diff(
     atol: float = 0,
     rtol: float = 0,
     ignore_dtype: bool = False,
+    names: Naming = "key",
+    include: Patterns = (),
+    exclude: Patterns = (),
     progress: Progress | None = None,
     mapper: Mapper | None = None,
-    **options: Any,
+    verify: bool = True,
+    constants: bool = False,
+    padding: bool = False,
+    dequantize: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Comparison:
     """What differs between two files, of any formats.
 
     Values x and y match if |x - y| <= atol + rtol * max(|x|, |y|), which is also the base of the relative
-    difference. NaN matches NaN. With no tolerance, 0.0 and -0.0 differ. `options` are those of `open`.
+    difference. NaN matches NaN. With no tolerance, 0.0 and -0.0 differ.
+
+    `names` and the filters are those of `edit`, and the last five arguments those of `open`. Quantized
+    tensors are compared as stored, and so are their scales, unless they are dequantized.
     """
     if not all(isinstance(limit, Real) and limit >= 0 for limit in (atol, rtol)):
         raise InvalidArgumentError("a tolerance is a number, zero or more.")
-    with opened(a, **options) as left, opened(b, **options) as right:
-        old, new = left.specs(), right.specs()
-        comparable = [name for name, spec in old.items() if name in new and _are_comparable(spec, new[name])]
-        gaps = dict.fromkeys(comparable, Gap())
-        checks = PendingChecks()
-        work = partial(_compare_batch, left, right, atol, rtol)
-        batches = plan_batches([left, right], comparable)
-        for parts, found in run_batches(work, batches, checks, mapper or local_mapper(left, right), progress):
-            for (name, _), gap in zip(parts, found, strict=True):
-                if gap is not _NO_GAP:
-                    gaps[name] = _merge(gaps[name], gap)
-        checks.settle(mapper)
-        report = Comparison()
-        for name in sorted(old.keys() | new.keys()):
-            before, after, gap_found = old.get(name), new.get(name), gaps.get(name)
-            kind = _kind(before, after, gap_found, ignore_dtype)
-            holder, other = (left, right) if before else (right, left)
-            if kind is None:
-                report.equal += 1
-            elif kind in ("added", "removed") and _cannot_travel(name, holder, other):
-                report.ignored.append(name)
-            elif gap_found is None or (before and before.dtype.is_object):
-                report.differences.append(
-                    Difference(name, kind, before, after, gap_found and gap_found.count)
-                )
-            else:
-                report.differences.append(Difference(name, kind, before, after, *gap_found))
+    options = Options(verify, constants, padding, dequantize)
+    with opened(a, options, storage_options) as first, opened(b, options, storage_options) as second:
+        left, right = with_scales(first), with_scales(second)
+        pairs = pair_tensors(left, right, names, include, exclude)
+        gaps = _measure_all(left, right, pairs, partial(_compare, atol=atol, rtol=rtol), progress, mapper)
+        report = Comparison(is_quantized=left is not first or right is not second)
+        for pair in pairs:
+            _enter(report, left, right, pair, gaps.get(pair), ignore_dtype, names)
     return report
+
+
+def _measure_all(
+    a: TensorFile,
+    b: TensorFile,
+    pairs: Sequence[Pair],
+    compare: Callable[[Array, Array], Gap],
+    progress: Progress | None,
+    mapper: Mapper | None,
+) -> dict[Pair, Gap]:
+    """The gap of each pair whose values can be compared."""
+    old, new = a.specs(), b.specs()
+    comparable = {}
+    partners = {}
+    for pair in pairs:
+        if pair.a is not None and pair.b is not None and _are_comparable(old[pair.a], new[pair.b]):
+            comparable[pair.a], partners[pair.a] = pair, pair.b
+    if any(key != partner for key, partner in partners.items()):
+        b = DerivedFile(b.path, {key: borrowed(b, partner) for key, partner in partners.items()})
+    gaps = dict.fromkeys(comparable.values(), _NO_GAP)
+    checks = PendingChecks()
+    work = partial(_compare_batch, a, b, compare)
+    batches = plan_batches([a, b], comparable)
+    for parts, found in run_batches(work, batches, checks, mapper or local_mapper(a, b), progress):
+        for (key, _), gap in zip(parts, found, strict=True):
+            if gap is not _NO_GAP:
+                gaps[comparable[key]] = _merge(gaps[comparable[key]], gap)
+    checks.settle(mapper)
+    return gaps
+
+
+def _enter(
+    report: Comparison,
+    a: TensorFile,
+    b: TensorFile,
+    pair: Pair,
+    gap: Gap | None,
+    ignore_dtype: bool,
+    naming: Naming,
+) -> None:
+    before = None if pair.a is None else a.spec(pair.a)
+    after = None if pair.b is None else b.spec(pair.b)
+    kind = _kind(before, after, gap, ignore_dtype)
+    if kind is None:
+        report.equal += 1
+    elif (after is None and _cannot_travel(pair.a, a, b, naming)) or (
+        before is None and _cannot_travel(pair.b, b, a, naming)
+    ):
+        report.ignored.append(pair.name)
+    elif gap is None:
+        report.differences.append(Difference(pair.name, kind, before, after))
+    elif before is not None and before.dtype.is_object:
+        report.differences.append(Difference(pair.name, kind, before, after, gap.count))
+    else:
+        report.differences.append(Difference(pair.name, kind, before, after, *gap))
 
 
 _NO_GAP = Gap()
@@ -111,12 +165,15 @@ def _are_comparable(a: Spec, b: Spec) -> bool:
     return a.shape == b.shape and (a.dtype is b.dtype or not (a.dtype.is_object or b.dtype.is_object))
 
 
-def _cannot_travel(name: str, holder: TensorFile, other: TensorFile) -> bool:
-    return (
-        not other.holds_objects
-        and holder.spec(name).dtype.is_object
-        and holder.roles.of(name) == "bookkeeping"
-    )
+def _cannot_travel(key: str | None, holder: TensorFile, other: TensorFile, naming: Naming) -> bool:
+    """Whether only one file has this tensor because of its format, and not because of the model."""
+    if key is None:
+        return False
+    role = holder.roles.of(key)
+    if role == "bookkeeping" and holder.spec(key).dtype.is_object and not other.holds_objects:
+        return True
+    # Each format keeps other counters and optimizer settings, under other names.
+    return naming == "variable" and holder.format != other.format and role in ("bookkeeping", "optimizer")
 
 
 def _kind(a: Spec | None, b: Spec | None, gap: Gap | None, ignore_dtype: bool) -> Kind | None:
@@ -134,13 +191,14 @@ def _merge(a: Gap, b: Gap) -> Gap:
 
 
 def _compare_batch(
-    a: TensorFile, b: TensorFile, atol: float, rtol: float, parts: list[Part], checks: PendingChecks
+    a: TensorFile,
+    b: TensorFile,
+    compare: Callable[[Array, Array], Gap],
+    parts: list[Part],
+    checks: PendingChecks,
 ) -> list[Gap]:
     with np.errstate(all="ignore"):
-        return [
-            _compare(x, y, atol, rtol)
-            for x, y in zip(a.read(parts, checks), b.read(parts, checks), strict=True)
-        ]
+        return [compare(x, y) for x, y in zip(a.read(parts, checks), b.read(parts, checks), strict=True)]
 
 
 def _compare(a: Array, b: Array, atol: float, rtol: float) -> Gap:
@@ -172,11 +230,9 @@ def _compare_block(a: Array, b: Array, atol: float, rtol: float) -> Gap:
         if sizes.max() < 1e38:  # No NaN, no Inf and no overflow: the usual case needs no widening.
             gaps = a - b
             gap = _measure(np.abs(gaps, out=gaps), sizes, atol, rtol)
-            return (
-                gap
-                if atol or rtol
-                else gap._replace(count=int(np.count_nonzero(a.view("u4") != b.view("u4"))))
-            )
+            if atol or rtol:
+                return gap
+            return gap._replace(count=int(np.count_nonzero(a.view("u4") != b.view("u4"))))
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     x, y = a.astype(wide), b.astype(wide)
     gaps, sizes = np.abs(x - y), np.maximum(np.abs(x), np.abs(y))

@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 import sys
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, lru_cache, reduce
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from tfless import dtypes
 from tfless.tensors.pieces import Array
 
 MAX_BINS = 64
+_SMALL = 4096  # Elements.
 _BLOCK = 1 << 18  # Elements at a time: their float64 copy stays in the processor's cache.
 
 
@@ -55,9 +58,68 @@ class Summary:
     @property
     def edges(self) -> list[float]:
         """One more than `counts`. A bin holds its lower edge."""
-        bins = range(self.first_bin, self.first_bin + len(self.counts) + 1) if self.counts else ()
-        width, largest = 2.0**self.exponent, sys.float_info.max
-        return [max(-largest, min(index * width, largest)) for index in bins]
+        return list(_edges(self.first_bin, len(self.counts), self.exponent)) if self.counts else []
+
+
+@lru_cache(maxsize=4096)
+def _edges(first_bin: int, bins: int, exponent: int) -> tuple[float, ...]:
+    width, largest = 2.0**exponent, sys.float_info.max
+    edges = [index * width for index in range(first_bin, first_bin + bins + 1)]
+    if math.isinf(edges[0]) or math.isinf(edges[-1]):
+        return tuple(max(-largest, min(edge, largest)) for edge in edges)
+    return tuple(edges)
+
+
+def summarise_all(arrays: Sequence[Array]) -> list[Summary]:
+    """Small tensors are taken together, as NumPy's fixed costs would be nearly all of their time."""
+    small = [
+        index for index, array in enumerate(arrays) if 0 < array.size <= _SMALL and _is_narrow(array.dtype)
+    ]
+    together = {}
+    if len(small) > 1:
+        together = dict(zip(small, _summarise_together([arrays[index] for index in small]), strict=True))
+    return [together.get(index) or summarise(array) for index, array in enumerate(arrays)]
+
+
+@cache
+def _is_narrow(dtype: np.dtype[Any]) -> bool:
+    """Whether these are floats that cannot overflow float64, however they are scaled and summed."""
+    return dtypes.from_numpy(dtype).is_floating and dtype.itemsize <= 4
+
+
+def _summarise_together(arrays: Sequence[Array]) -> list[Summary | None]:
+    """As `_summarise_block` of each. None for one that has a NaN or an infinity."""
+    sizes = np.array([array.size for array in arrays])
+    starts = np.cumsum(sizes) - sizes
+    with np.errstate(all="ignore"):
+        values = np.concatenate(arrays, axis=None, dtype=np.float64, casting="unsafe")
+        lows, highs = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        is_finite = np.isfinite(lows) & np.isfinite(highs)
+        if not is_finite.all():
+            values[np.repeat(~is_finite, sizes)] = lows[~is_finite] = highs[~is_finite] = 0
+        zeros = np.add.reduceat(values == 0, starts, dtype=np.intp)
+        means = np.where(lows < highs, np.add.reduceat(values, starts) / sizes, lows)
+        deviations = values - np.repeat(means, sizes)
+        stds = np.sqrt(np.add.reduceat(deviations * deviations, starts) / sizes)
+        low_list, high_list = lows.tolist(), highs.tolist()
+        exponents = list(map(_exponent, low_list, high_list))
+        scales = np.ldexp(1.0, -np.array(exponents, np.intc))
+        firsts = np.floor(lows * scales).astype(np.int64)
+        widths = np.floor(highs * scales).astype(np.int64) - firsts + 1
+        offsets = np.cumsum(widths) - widths
+        values *= np.repeat(scales, sizes)
+        bins = np.floor(values, out=values).astype(np.int64)
+        bins += np.repeat(offsets - firsts, sizes)
+    counts = np.bincount(bins.astype(np.intp, copy=False)).tolist()
+    columns = (is_finite, sizes, zeros, means, stds, offsets, widths, firsts)
+    return [
+        Summary(size, 0, 0, zero, low, high, mean, std, counts[at : at + width], first, exponent)
+        if ok
+        else None
+        for low, high, exponent, ok, size, zero, mean, std, at, width, first in zip(
+            low_list, high_list, exponents, *(column.tolist() for column in columns), strict=True
+        )
+    ]
 
 
 def summarise(array: Array) -> Summary:
@@ -72,8 +134,8 @@ def merge(a: Summary, b: Summary) -> Summary:
     parts = [part for part in (a, b) if part.finite]
     if not parts:
         return merged
-    merged.min = min(part.min or 0 for part in parts)
-    merged.max = max(part.max or 0 for part in parts)
+    merged.min = min(part.min for part in parts if part.min is not None)
+    merged.max = max(part.max for part in parts if part.max is not None)
     weights = [part.finite / merged.finite for part in parts]
     means = [part.mean or 0.0 for part in parts]
     merged.mean = means[0] if means[0] == means[-1] else weights[0] * means[0] + weights[1] * means[1]
@@ -102,11 +164,12 @@ def widen(array: Array) -> Array:
 
 def _exponent(low: float, high: float) -> int:
     """The narrowest bins that span the range, and that float64 can still tell apart and scale by."""
-    for_range = (
-        math.frexp((high / 2 - low / 2) / (MAX_BINS - 1))[1] + 1 if float(high) > float(low) else -1000
-    )
-    for_precision = math.frexp(max(abs(low), abs(high)))[1] - 50 if low or high else -1000
-    return max(for_range, for_precision, 0 if isinstance(low, int) and isinstance(high, int) else -1000)
+    exponent = 0 if isinstance(low, int) and isinstance(high, int) else -1000
+    if float(high) > float(low):
+        exponent = max(exponent, math.frexp((high / 2 - low / 2) / (MAX_BINS - 1))[1] + 1)
+    if low or high:
+        exponent = max(exponent, math.frexp(max(-low, high))[1] - 50)
+    return exponent
 
 
 def _summarise_block(values: Array) -> Summary:

@@ -91,6 +91,10 @@ class Shape:
             raise InvalidTypeError("a tuple shape holds Shape objects; convert others with Shape.from_object")
         return cls(PrimitiveType.TUPLE, tuple_shapes=members)
 
+    @staticmethod
+    def check_nesting(depth: int) -> None:
+        check_nesting(depth)
+
     @classmethod
     def token(cls) -> Shape:
         return cls(PrimitiveType.TOKEN)
@@ -100,7 +104,7 @@ class Shape:
         """Read XLA's text, such as `(f32[2,<=3]{0,1}, token[])`. A layout left out is the default one."""
         from tfless.xla.shape_parser import parse_shape
 
-        return parse_shape(text)
+        return parse_shape(cls, text)
 
     @classmethod
     def from_object(cls, value: object) -> Shape:
@@ -111,14 +115,14 @@ class Shape:
         """
         from tfless.xla.shape_objects import shape_from_object
 
-        return shape_from_object(value)
+        return shape_from_object(cls, value)
 
     @classmethod
     def from_pair(cls, pair: tuple[Any, Sequence[Any]]) -> Shape:
         """The inverse of `to_pair`, with default layouts."""
         from tfless.xla.shape_objects import shape_from_pair
 
-        return shape_from_pair(pair)
+        return shape_from_pair(cls, pair)
 
     @classmethod
     def from_proto(cls, message: Message) -> Shape:

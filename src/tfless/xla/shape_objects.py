@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError
 from tfless.proto.schema import is_message
 from tfless.xla.metadata import safe_text
-from tfless.xla.shape import Shape, check_nesting
+from tfless.xla.shape_maker import Made, ShapeMaker
 from tfless.xla.types import PrimitiveType, is_valid_numpy_type, to_primitive_type
 
 
-def shape_from_pair(pair: Any, depth: int = 0) -> Shape:
+def shape_from_pair(shapes: ShapeMaker[Made], pair: Any, depth: int = 0) -> Made:
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], tuple | list)):
         raise InvalidTypeError(f"expected a (dtype, dimensions) pair; got {safe_text(pair, repr)}")
     dtype, members = pair
     if to_primitive_type(dtype) is not PrimitiveType.TUPLE:
-        return Shape.array(dtype, members)
-    check_nesting(depth + 1)
-    return Shape.tuple_of(shape_from_pair(member, depth + 1) for member in members)
+        return shapes.array(dtype, members)
+    shapes.check_nesting(depth + 1)
+    return shapes.tuple_of(shape_from_pair(shapes, member, depth + 1) for member in members)
 
 
-def shape_from_object(value: object, depth: int = 0) -> Shape:
-    if isinstance(value, Shape):
-        return value
+def shape_from_object(shapes: ShapeMaker[Made], value: object, depth: int = 0) -> Made:
+    if isinstance(value, cast(type, shapes)):
+        return cast(Made, value)
     if is_message(value, "ShapeProto"):
-        return Shape.from_proto(value)
+        return shapes.from_proto(value)
 
     def refuse(reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{reason}; got {safe_text(value, repr)}")
@@ -49,7 +49,7 @@ def shape_from_object(value: object, depth: int = 0) -> Shape:
 
     # jaxlib's Shape has no minor_to_major(), and only its proto has the whole layout.
     if hasattr(type(value), "to_serialized_proto") and not hasattr(type(value), "minor_to_major"):
-        return Shape.from_bytes(call("to_serialized_proto"))
+        return shapes.from_bytes(call("to_serialized_proto"))
 
     dtype = call("numpy_dtype")
     if not isinstance(dtype, np.dtype):
@@ -60,8 +60,8 @@ def shape_from_object(value: object, depth: int = 0) -> Shape:
         members = call("tuple_shapes")
         if not isinstance(members, tuple):
             raise refuse("Return value of Shape method tuple_shapes() is not a tuple")
-        check_nesting(depth + 1)
-        return Shape.tuple_of(shape_from_object(member, depth + 1) for member in members)
+        shapes.check_nesting(depth + 1)
+        return shapes.tuple_of(shape_from_object(shapes, member, depth + 1) for member in members)
 
     dimensions, order = call("dimensions"), call("minor_to_major")
     if not isinstance(dimensions, tuple):
@@ -73,6 +73,6 @@ def shape_from_object(value: object, depth: int = 0) -> Shape:
     sizes = [int64(size, "Dimension") for size in dimensions]
     axes = order and [int64(axis, "Minor-to-major value") for axis in order]
     try:
-        return Shape.array(dtype, sizes, axes)
+        return shapes.array(dtype, sizes, axes)
     except InvalidArgumentError as error:
         raise refuse(error.reason) from None

@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from tfless import dtypes
 from tfless.errors import InvalidArgumentError, InvalidTypeError
 from tfless.xla.layout import Layout
-from tfless.xla.shape import Shape, check_nesting
+from tfless.xla.shape_maker import Made, ShapeMaker
 from tfless.xla.types import BY_TEXT, PrimitiveType
 
 T = TypeVar("T")
@@ -25,18 +25,19 @@ _TOKEN = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*|(\w+|<=|\S)", re.DOTALL | re.ASC
 _LEAF_TYPES = {text: member for text, member in BY_TEXT.items() if text not in ("tuple", "buffer")}
 
 
-def parse_shape(text: str) -> Shape:
+def parse_shape(shapes: ShapeMaker[Made], text: str) -> Made:
     if not isinstance(text, str):
         raise InvalidTypeError(f"expected a shape's text, such as 'f32[2,3]', not {type(text).__name__}")
-    parser = _Parser(text)
+    parser = _Parser(shapes, text)
     shape = parser.shape(0)
     if parser.next:
         parser.fail("the end")
     return shape
 
 
-class _Parser:
-    def __init__(self, text: str) -> None:
+class _Parser(Generic[Made]):
+    def __init__(self, shapes: ShapeMaker[Made], text: str) -> None:
+        self._shapes = shapes
         self._text = text
         self._tokens = (match for match in _TOKEN.finditer(text) if match[1] or _is_unclosed(match[0]))
         self.next = ""
@@ -49,23 +50,25 @@ class _Parser:
             f"{shown!r} is not an XLA shape: expected {expected} at character {self._at + 1}, found {found}"
         )
 
-    def shape(self, depth: int) -> Shape:
+    def shape(self, depth: int) -> Made:
         if self._accept("("):
-            check_nesting(depth + 1)
-            return Shape.tuple_of(self._until(")", lambda: self.shape(depth + 1)))
+            self._shapes.check_nesting(depth + 1)
+            return self._shapes.tuple_of(self._until(")", lambda: self.shape(depth + 1)))
         if self._accept("b"):
-            return Shape(PrimitiveType.BUFFER, tuple_shapes=(self._bracketed(self._leaf),))
+            return self._shapes(PrimitiveType.BUFFER, tuple_shapes=(self._bracketed(self._leaf),))
         return self._leaf()
 
-    def _leaf(self) -> Shape:
+    def _leaf(self) -> Made:
         element_type = self._type()
         self._expect("[")
         if element_type not in dtypes.BY_XLA_ENUM:
             self._expect("]")
-            return Shape(element_type)
+            return self._shapes(element_type)
         sizes = self._until("]", self._size)
         layout = self._layout() if self._accept("{") else Layout.default(len(sizes))
-        return Shape(element_type, tuple(size for size, _ in sizes), tuple(flag for _, flag in sizes), layout)
+        return self._shapes(
+            element_type, tuple(size for size, _ in sizes), tuple(flag for _, flag in sizes), layout
+        )
 
     def _size(self) -> tuple[int | None, bool]:
         if self._accept("?"):

@@ -13,6 +13,8 @@ from tfless.errors import InvalidTypeError, UnimplementedError
 if TYPE_CHECKING:
     import numpy as np
 
+_FIRST_USER_TYPE_NUMBER = 256
+
 
 class PrimitiveType(IntEnum):
     """What a shape holds: `F32`, `PRED`, `BF16` and the other element types, or one of the four below.
@@ -72,9 +74,14 @@ def to_numpy_dtype(primitive_type: int | str) -> np.dtype[Any]:
 
 
 def to_primitive_type(dtype: Any) -> PrimitiveType:
-    """The PrimitiveType for a dtype in either byte order, or for its name. The object dtype gives TUPLE."""
+    """The PrimitiveType for a dtype in either byte order, its name or its NumPy type number.
+
+    The object dtype gives TUPLE.
+    """
     import numpy as np
 
+    if type(dtype) is int or isinstance(dtype, np.integer):
+        dtype = _of_type_number(int(dtype))
     known = dtypes.BY_NAME.get(dtype) if isinstance(dtype, str) else dtype
     if not isinstance(known, DType) and hasattr(known, "as_datatype_enum"):  # TensorFlow's
         known = dtypes.as_dtype(known)
@@ -90,6 +97,19 @@ def to_primitive_type(dtype: Any) -> PrimitiveType:
     if known.xla_enum is None:
         raise InvalidTypeError(f"XLA has no primitive type for {dtype}")
     return PrimitiveType(known.xla_enum)
+
+
+def _of_type_number(number: int) -> np.dtype[Any]:
+    """The dtype whose `num` this is. Those of ml_dtypes are given out when it is imported."""
+    import numpy as np
+
+    known = [np.dtype(code) for code in np.typecodes["All"]]
+    if number >= _FIRST_USER_TYPE_NUMBER:
+        known += [element.numpy for element in dtypes.BY_XLA_ENUM.values()]
+    for dtype in known:
+        if dtype.num == number:
+            return dtype
+    raise InvalidTypeError(f"XLA has no primitive type for the NumPy type number {number}")
 
 
 def is_valid_numpy_type(dtype: Any) -> bool:

@@ -102,14 +102,14 @@ class SavedModelWriter(BundleWriter):
         assert options.saved_model is not None
         self._model = _model_of(options.saved_model)
         self._copy = ModelCopy(self._model, target)
-        super().__init__(self._copy.target, tensors, options)
+        super().__init__(self._copy.target, tensors.restorable(), options)
         self.folder, self.prefix = self._copy.folder, self._copy.prefix
         self.main_suffix = ""
         self._variables = find_checkpoint(model_file(self._model))
         if self._variables is None:
             raise InvalidArgumentError("this SavedModel has no variables to change.", path=str(self._model))
         with open_checkpoint(self._variables) as original:
-            _require_same_variables(original, tensors, self._model)
+            _require_same_variables(original, self.tensors, self._model)
             self.keep_slices_of(original, {name: name for name in original})
 
     def existing(self) -> list[str]:

@@ -109,12 +109,12 @@ class CheckpointWriter(BundleWriter):
     title = "V2 checkpoint"
 
     def __init__(self, target: Location, tensors: TensorFile, options: WriteOptions) -> None:
-        super().__init__(target, tensors, options)
+        super().__init__(target, tensors.restorable(), options)
         if suffix := V2_SUFFIX.search(target.name):
             raise InvalidArgumentError(
                 f"give the checkpoint's prefix, without {suffix[0]}.", path=str(target)
             )
-        self.keep_slices_of(*tensors.provenance())
+        self.keep_slices_of(*self.tensors.provenance())
 
     def notes(self) -> list[str]:
         notes = super().notes()

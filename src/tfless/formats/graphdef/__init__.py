@@ -7,15 +7,10 @@
 
 from __future__ import annotations
 
-from tfless.errors import Error
-from tfless.formats.graphdef.sniff import HEAD_BYTES, sniff, text_damage
+from tfless.formats.graphdef.sniff import sniff
 from tfless.storage.source import Source
 
 
 def recognise(source: Source) -> bool:
-    """Whether the file starts like a graph, or like one that was mangled as text. Never raises."""
-    try:
-        head = source.head(HEAD_BYTES)
-    except Error:
-        return False
-    return bool(sniff(head) or text_damage(head))
+    """Whether the file starts like a graph. It may still turn out to be cut off."""
+    return sniff(source) is not None

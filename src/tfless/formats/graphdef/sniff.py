@@ -1,35 +1,39 @@
-"""Telling from its first bytes which message a file holds. Names do not say: all three are saved as `.pb`.
+"""Telling which message a file holds. Names do not say: all three are saved as `.pb`.
 
 A binary message carries no type, so each test looks for the one thing that only its message has there: a
-node's name and op, or an op list. The head may stop anywhere, so payloads are clipped to it.
+node's name and op, or an op list. Fields may come in any order, and the file may be cut off anywhere.
 """
 
 from __future__ import annotations
 
-import codecs
 import re
-from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from tfless.errors import DataLossError
 from tfless.proto.text import first_field
-from tfless.proto.wire import BYTES, VARINT, read_varint
+from tfless.proto.wire import BYTES, VARINT, Field, Scanner
+from tfless.storage.source import Source
 
-HEAD_BYTES = 16 << 10
+_HEAD_BYTES = 16 << 10
 
 Kind = Literal["GraphDef", "MetaGraphDef", "SavedModel"]
 
-_TEXT_KINDS: dict[str | None, Kind] = {
-    "node": "GraphDef",
-    "library": "GraphDef",
-    "versions": "GraphDef",
-    "meta_info_def": "MetaGraphDef",
-    "graph_def": "MetaGraphDef",
-    "saved_model_schema_version": "SavedModel",
-    "meta_graphs": "SavedModel",
+_TEXT_FIELDS: dict[Kind, str] = {
+    "GraphDef": "node library versions version debug_info",
+    "MetaGraphDef": (
+        "meta_info_def graph_def saver_def collection_def signature_def asset_file_def object_graph_def"
+    ),
+    "SavedModel": "saved_model_schema_version meta_graphs",
 }
-_is_op_name = re.compile(rb"[A-Za-z_][\w>./-]*").fullmatch
-_is_text = re.compile(rb"[^\x00-\x1f]*").fullmatch
+_OP_NAME = re.compile(rb"[A-Za-z_][\w>./-]*")
+_TEXT = re.compile(rb"[^\x00-\x1f]*")
+
+_NAME = 1  # Of a NodeDef and of an OpDef.
+_OP, _DEVICE, _LAST_OF_NODE = 2, 4, 7
+_NODE, _LIBRARY, _VERSIONS = 1, 2, 4
+_FUNCTION, _SIGNATURE = 1, 1
+_META_INFO, _GRAPH = 1, 2
+_OP_LIST, _OP_DEF = 2, 1
+_META_GRAPHS = 2
 
 
 class Form(NamedTuple):
@@ -37,97 +41,76 @@ class Form(NamedTuple):
     is_text: bool
 
 
-def sniff(head: bytes) -> Form | None:
-    if _is_graph(head):
-        return Form("GraphDef", False)
-    if _is_meta_graph(head):
-        return Form("MetaGraphDef", False)
-    if _is_saved_model(head):
-        return Form("SavedModel", False)
-    kind = _TEXT_KINDS.get(first_field(head))
-    return Form(kind, True) if kind else None
+HEAD_BYTES = _HEAD_BYTES
 
 
-def text_damage(head: bytes) -> str | None:
-    """How a graph was changed by being handled as text, if undoing that change makes a graph of `head`."""
-    again = "Fetch the original in binary mode"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        if sniff(head.decode("utf-16", "ignore").encode()):
-            return "the file is a graph saved as UTF-16, as PowerShell's > does. Save it as UTF-8."
-        return None
-    if head.count(b"\n") == head.count(b"\r\n") > 1 and _is_binary(head.replace(b"\r\n", b"\n")):
-        return (
-            "the file is a binary graph mangled by being handled as text: every LF became CRLF, as Git's "
-            f"autocrlf or an ASCII-mode transfer does. {again}."
-        )
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return None
-    # Lengths of 128 and over make real binary graphs invalid UTF-8.
-    if not text.isascii() and _is_binary(text.encode("latin-1", "ignore")):
-        return f"the file is a binary graph mangled by being re-encoded as UTF-8 text. {again}."
+def text_damage(head: bytes) -> None:
     return None
 
 
-def _is_binary(head: bytes) -> bool:
-    form = sniff(head)
-    return form is not None and not form.is_text
+def sniff(source: Source) -> Form | None:
+    if isinstance(source, bytes):
+        from tfless.storage.source import BytesSource
+
+        source = BytesSource(source)
+    scanner = Scanner(source, _HEAD_BYTES)
+    whole = scanner.whole()
+    if _is_graph(scanner, whole):
+        return Form("GraphDef", False)
+    if _is_meta_graph(scanner, whole):
+        return Form("MetaGraphDef", False)
+    if any(_is_meta_graph(scanner, meta) for meta in scanner.glimpse_of(whole, _META_GRAPHS)):
+        return Form("SavedModel", False)
+    first = first_field(source.head(_HEAD_BYTES))
+    for kind, names in _TEXT_FIELDS.items():
+        if first in names.split():
+            return Form(kind, True)
+    return None
 
 
-def _fields(data: bytes) -> Iterator[tuple[int, bytes | None]]:
-    """Each field's number and payload: None for a varint. What cannot be a field of ours has number 0."""
-    position = 0
-    try:
-        while position < len(data):
-            tag, position = read_varint(data, position)
-            value, position = read_varint(data, position)
-            if tag & 7 == BYTES:
-                yield tag >> 3, data[position : position + value]
-                position += value
-            else:
-                yield tag >> 3 if tag & 7 == VARINT else 0, None
-    except DataLossError:
-        return
+def _has_op(scanner: Scanner, message: Field, *path: int) -> bool:
+    """Whether these fields lead to an OpDef."""
+    names = scanner.glimpse_of(message, *path, _NAME)
+    return any(_OP_NAME.fullmatch(scanner.head_of(name)) for name in names)
 
 
-def _starts_with(data: bytes, number: int, test: Callable[[bytes], object]) -> bool:
-    found, payload = next(_fields(data), (0, None))
-    return found == number and payload is not None and bool(test(payload))
-
-
-def _is_op(data: bytes) -> bool:
-    return _starts_with(data, 1, _is_op_name)
-
-
-def _is_node(data: bytes) -> bool:
-    # An XLA module also starts with two names, but goes on with messages and numbers where inputs would be.
-    found = {}
-    for number, payload in _fields(data):
-        if payload is None or (number <= 4 and not _is_text(payload)):
+def _is_node(scanner: Scanner, node: Field) -> bool:
+    # An XLA module also has two names, but goes on with messages and numbers where inputs would be.
+    has_name = has_op = False
+    for field in scanner.glimpse(node):
+        if field.number > _LAST_OF_NODE:
+            continue
+        if field.wire_type != BYTES:
             return False
-        found[number] = payload
-    return 1 in found and bool(_is_op_name(found.get(2, b"")))
-
-
-def _is_graph(data: bytes) -> bool:
-    def is_library(library: bytes) -> bool:
-        return _starts_with(library, 1, lambda function: _starts_with(function, 1, _is_op))
-
-    is_empty = re.fullmatch(rb"(?s)(\x12\x00)?\x22[\x02-\x08]\x08.{1,7}", data)  # Only `versions`.
-    return _starts_with(data, 1, _is_node) or _starts_with(data, 2, is_library) or bool(is_empty)
-
-
-def _is_meta_graph(data: bytes) -> bool:
-    for number, payload in _fields(data):
-        if payload is None or number not in (1, 2):
+        if field.number <= _DEVICE and not _TEXT.fullmatch(scanner.head_of(field)):
             return False
-        if number == 2:
-            return _is_graph(payload)
-        if any(field == 2 and ops and _starts_with(ops, 1, _is_op) for field, ops in _fields(payload)):
+        has_name = has_name or field.number == _NAME
+        has_op = has_op or (field.number == _OP and _OP_NAME.fullmatch(scanner.head_of(field)) is not None)
+    return has_name and has_op
+
+
+def _is_graph(scanner: Scanner, graph: Field) -> bool:
+    has_versions = has_library = False
+    end = graph.start
+    for field in scanner.glimpse(graph):
+        end = field.end
+        if field.number == _NODE:
+            return field.wire_type == BYTES and _is_node(scanner, field)
+        if field.number == _LIBRARY and field.start < field.end:
+            if _has_op(scanner, field, _FUNCTION, _SIGNATURE):
+                return True
+            has_library = True
+        elif field.number == _VERSIONS and field.wire_type == BYTES:
+            has_versions = any(it.number == 1 and it.wire_type == VARINT for it in scanner.glimpse(field))
+    return has_versions and not has_library and end == graph.end  # A graph with no nodes.
+
+
+def _is_meta_graph(scanner: Scanner, meta: Field) -> bool:
+    for field in scanner.glimpse(meta):
+        if field.number in (_META_INFO, _GRAPH) and field.wire_type != BYTES:
+            return False
+        if field.number == _GRAPH and _is_graph(scanner, field):
+            return True
+        if field.number == _META_INFO and _has_op(scanner, field, _OP_LIST, _OP_DEF):
             return True
     return False
-
-
-def _is_saved_model(data: bytes) -> bool:
-    return _starts_with(data.removeprefix(b"\x08\x01"), 2, _is_meta_graph)

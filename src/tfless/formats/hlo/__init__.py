@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tfless.errors import DataLossError, Error
-from tfless.formats.base import Found, Options, find_file
+from tfless.formats.base import Found, Options, Series, find_file
 from tfless.formats.hlo.sniff import identify_dump
 from tfless.storage.location import Location
 from tfless.storage.source import Source
@@ -20,6 +22,12 @@ def recognise(source: Source) -> bool:
 
 def find(location: Location) -> Found | None:
     return find_file(location, recognise)
+
+
+def series(dumps: Sequence[Found]) -> Series:
+    from tfless.formats.hlo.running_order import in_running_order
+
+    return in_running_order(dumps)
 
 
 def open(found: Found, options: Options) -> StoredFile:

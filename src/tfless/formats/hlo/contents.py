@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tfless.errors import DataLossError, Error, TruncatedError, UnimplementedError
 from tfless.formats.hlo.framed import scan_framed
-from tfless.formats.hlo.module import Module
+from tfless.formats.hlo.module import Constant, Module
 from tfless.formats.hlo.sniff import Kind
 from tfless.proto.schema import Message, parse
 from tfless.proto.wire import BYTES, Field, Scanner
@@ -33,6 +33,9 @@ class Contents:
 
     def __init__(self, source: Source, kind: Kind) -> None:
         self.entries: dict[str, Entry] = {}
+        self.arguments: list[str] = []
+        self.results: list[str] = []
+        self.constants: dict[str, Constant] = {}
         self.module: Module | None = None
         self._scanner = Scanner(source, max(_BUFFER_BYTES, source.tuning.gap))
         walk = {
@@ -46,16 +49,15 @@ class Contents:
         self._add_constants()
 
     def _bare_module(self, size: int) -> str:
-        self.module = Module(self._scanner, 0, size)
+        self.module = Module(self._scanner, self._scanner.whole())
         return "XLA module"
 
     def _literal(self, size: int) -> str:
-        self._add_result(0, size)
+        self._add_result([self._scanner.whole()])
         return "XLA literal"
 
     def _snapshot(self, size: int) -> str:
-        for hlo in self._fields(_HLO, 0, size):
-            self._find_module(hlo.start, hlo.end)
+        self._find_module(self._fields(_HLO, 0, size))
         arguments, results = self._fields(_ARGUMENTS, 0, size), self._fields(_RESULT, 0, size)
         # A cut between two fields leaves a valid message. A module alone is a snapshot that tools do write.
         if self.module and not results and 0 < len(arguments) < self.module.parameter_count:
@@ -64,12 +66,12 @@ class Contents:
                 f"{self.module.parameter_count} arguments. Dump or copy it again."
             )
         self._add_arguments("", arguments)
-        for result in results[-1:]:
-            self._add_result(result.start, result.end)
+        if results:
+            self._add_result(results)
         return "XLA snapshot"
 
     def _unoptimized(self, size: int) -> str:
-        self._find_module(0, size)
+        self._find_module([self._scanner.whole()])
         partitions = self._partitions(0, size)
         for prefix, partition in partitions.items():
             self._add_arguments(prefix, self._fields(_INPUTS, partition.start, partition.end))
@@ -79,7 +81,7 @@ class Contents:
         length, start = self._scanner.varint(0)
         position = start + length
         self._scanner.source.require(position)
-        self._find_module(start, position)
+        self._find_module([Field(0, BYTES, start, position, 0)])
         for prefix, partition in self._partitions(start, position).items():
             inputs = parse("xla", "HloInputs", self._scanner.read(partition.start, partition.end))
             for number, descriptor in enumerate(inputs.arguments_descriptors):
@@ -95,16 +97,18 @@ class Contents:
         return "XLA unoptimized snapshot"
 
     def _fields(self, number: int, start: int, end: int) -> list[Field]:
-        return [f for f in self._scanner.fields(start, end) if f.number == number and f.wire_type == BYTES]
+        return self._scanner.payloads(Field(0, BYTES, start, end, 0), number)
 
-    def _find_module(self, start: int, end: int) -> None:
-        for field in self._fields(_MODULE, start, end)[-1:]:
-            self.module = Module(self._scanner, field.start, field.end)
+    def _find_module(self, holders: list[Field]) -> None:
+        if parts := [part for holder in holders for part in self._scanner.payloads(holder, _MODULE)]:
+            self.module = Module(*self._scanner.merged(parts))
 
     def _partitions(self, start: int, end: int) -> dict[str, Field]:
         """Each device's inputs, by the prefix of their names."""
         fields = self._fields(_PARTITIONS, start, end)
-        return {f"partition{index}/" * (len(fields) > 1): field for index, field in enumerate(fields)}
+        if len(fields) == 1:
+            return {"": fields[0]}
+        return {f"partition{index}/": field for index, field in enumerate(fields)}
 
     def _add_arguments(self, prefix: str, literals: list[Field]) -> None:
         for number, literal in enumerate(literals):
@@ -115,30 +119,39 @@ class Contents:
         for array in arrays:
             name = _dotted(f"{prefix}arg{number}", array.path)
             self.entries[name] = Entry(array, partial(Module.argument, number=number))
+            self.arguments.append(name)
 
-    def _add_result(self, start: int, end: int) -> None:
+    def _add_result(self, parts: list[Field]) -> None:
         with _about("result"):
-            arrays = scan_literal(self._scanner, start, end)[1]
+            arrays = _arrays_of(self._scanner, parts)
         for array in arrays:
             first, *rest = array.path or (0,)
-            self.entries[_dotted(f"result{first}", rest)] = Entry(
-                array, partial(Module.producer, path=array.path)
-            )
+            name = _dotted(f"result{first}", rest)
+            self.entries[name] = Entry(array, partial(Module.producer, path=array.path))
+            self.results.append(name)
 
     def _add_constants(self) -> None:
+        if self.module is None:
+            return
         repeats = 1
-        for constant in self.module.constants() if self.module else ():
+        for constant in self.module.constants():
             with _about(constant.instruction.name):
-                arrays = scan_literal(self._scanner, constant.literal.start, constant.literal.end)[1]
+                arrays = _arrays_of(self.module.scanner, constant.literal)
             for array in arrays:
                 name = _dotted(constant.instruction.name, array.path)
                 # Only one computation's instructions are sure to have distinct names.
                 if name in self.entries:
-                    name = f"{constant.computation}/{name}"
+                    name = f"{constant.computation.head.name}/{name}"
                 while name in self.entries:
                     repeats += 1
                     name += f"~{repeats}"
                 self.entries[name] = Entry(array, partial(_given, constant.instruction))
+                self.constants[name] = constant
+
+
+def _arrays_of(scanner: Scanner, parts: list[Field]) -> list[StoredArray]:
+    scanner, literal = scanner.merged(parts)
+    return scan_literal(scanner, literal.start, literal.end)[1]
 
 
 def _given(instruction: Message, module: Module) -> Message:

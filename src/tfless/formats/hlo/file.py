@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from tfless.dtypes import DType
-from tfless.errors import DataLossError, Error, ResourceExhaustedError, TruncatedError
+from tfless.errors import DataLossError, Error
 from tfless.formats.hlo.contents import Contents
 from tfless.formats.hlo.sniff import Identity, identify_dump
 from tfless.storage.source import BytesSource, Source
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape, Spec, make_spec
+from tfless.tensors.program import Anchor
 from tfless.tensors.stored import StoredFile
 from tfless.xla.stored import Encoding, StoredArray, lost_sizes
 
 # A gzipped dump is unpacked into memory. XLA zips single protobuf messages, which end at this size.
 MAX_UNZIPPED_BYTES = 1 << 31
-_USUAL_EXPANSION = 32
+# The compiler numbers these as it goes, so in another program the same name is another constant.
+_NUMBERED = re.compile(r"constant(?:[._]\w+)*")
 
 
 class DumpFile(StoredFile):
@@ -28,6 +31,9 @@ class DumpFile(StoredFile):
         contents = Contents(_as_binary(source, identity), identity.kind)
         self.format = contents.format
         self._entries = contents.entries
+        self.arguments = contents.arguments
+        self.results = contents.results
+        self._constants = contents.constants
         self._module = contents.module
         self._module_lock = threading.Lock()
         self._padding = padding
@@ -45,6 +51,20 @@ class DumpFile(StoredFile):
                 raise self.explain(error) from None
         warning = "[padded: real size unknown]" if array.sizes is None else ""
         return " ".join(filter(None, (op_name, place, warning)))
+
+    def anchors(self) -> dict[str, Anchor]:
+        import hashlib
+
+        anchors = {}
+        for name, constant in self._constants.items():
+            if self._module and _NUMBERED.fullmatch(constant.instruction.name):
+                array = self._entries[name].array
+                digest = hashlib.sha256(repr((array.shape, array.sizes)).encode())
+                for part in array.source.scan(array.start, array.end - array.start):
+                    digest.update(part)
+                with self._module_lock:
+                    anchors[name] = Anchor(self._module.use_of(constant), digest.digest())
+        return anchors
 
     def _names(self) -> Iterable[str]:
         return self._entries
@@ -84,7 +104,11 @@ class _LiteralDecoder(Decoder):
 
 def _as_binary(source: Source, identity: Identity) -> Source:
     if identity.is_gzipped:
-        source = BytesSource(_unzip(source), source.name)
+        from tfless.storage.compressed import read_gzip
+        from tfless.storage.members import expansion_limit
+
+        most = min(MAX_UNZIPPED_BYTES, expansion_limit(source.size))
+        source = BytesSource(read_gzip(source, most), source.name)
     if identity.is_text:
         from tfless.proto.text import parse_text, require_text_size
 
@@ -92,34 +116,3 @@ def _as_binary(source: Source, identity: Identity) -> Source:
         message = parse_text("xla", identity.kind.value, source.read(0, source.size))
         source = BytesSource(message.SerializeToString(), source.name)
     return source
-
-
-def _unzip(source: Source) -> bytearray:
-    import gzip
-    import io
-    import zlib
-
-    packed = source.read(0, source.size)
-
-    def parts() -> Iterator[bytes]:
-        with gzip.open(io.BytesIO(packed)) as file:
-            while part := file.read(1 << 20):
-                if file.tell() > MAX_UNZIPPED_BYTES:
-                    raise ResourceExhaustedError(
-                        f"it unpacks to over the limit of {MAX_UNZIPPED_BYTES:,} bytes. Run gunzip first."
-                    )
-                yield part
-
-    data, is_measured = bytearray(), False
-    try:
-        for part in parts():
-            data += part
-            if not is_measured and len(data) > _USUAL_EXPANSION * len(packed):
-                is_measured = all(parts())  # So that a file past the limit is refused before it is held.
-    except EOFError:
-        raise TruncatedError(
-            "the file is truncated: its gzip stream stops early. Dump or copy it again."
-        ) from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise DataLossError(f"the gzip stream is damaged ({error}). Dump or copy it again.") from None
-    return data

@@ -21,18 +21,21 @@ _CONSTANT_OPCODE = b"\x12\x08constant"
 _SMALL_INSTRUCTION = 4 << 10
 # These hand on a value that another instruction computed, and the compiler often adds them unlabelled.
 _HANDS_ON = ("copy", "bitcast", "reshape", "transpose", "convert")
+# The most operations that lie between a value and the one that tells where it came from or goes to.
+_MOST_STEPS = 256
 _NO_LABEL = ("", "XLA_Retvals")  # TensorFlow gives the second to whatever packs up the results.
 
 
 class Constant(NamedTuple):
-    computation: str
+    computation: Computation
     instruction: Message
-    literal: Field
+    literal: list[Field]  # Its parts: one, unless a writer has repeated the field.
 
 
 class Computation:
     def __init__(self, scanner: Scanner, field: Field) -> None:
         self._scanner = scanner
+        self._sources: dict[int, int] = {}
         self.head, self._fields = _split(
             scanner, field.start, field.end, "HloComputationProto", _INSTRUCTIONS
         )
@@ -42,11 +45,31 @@ class Computation:
             if end - start > _SMALL_INSTRUCTION or _CONSTANT_OPCODE in self._scanner.read(start, end):
                 instruction, literals = _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)
                 if instruction.opcode == "constant" and literals:
-                    yield Constant(self.head.name, instruction, literals[-1])
+                    yield Constant(self, instruction, literals)
 
     def instruction(self, identifier: int) -> Message | None:
         position = self._positions.get(_local(identifier))
         return None if position is None else self._instructions[position]
+
+    def source(self, identifier: int) -> Message | None:
+        """The instruction, or the first before it that does more than hand a value on unlabelled."""
+        passed = set()
+        step = self.instruction(identifier := self._sources.get(identifier, identifier))
+        while step and identifier not in passed and _only_hands_on(step):
+            passed.add(identifier)
+            identifier = self._sources.get(step.operand_ids[0], step.operand_ids[0])
+            step = self.instruction(identifier)
+        self._sources |= dict.fromkeys(passed, identifier)  # Many results may share one long chain.
+        return step
+
+    @cached_property
+    def first_users(self) -> dict[int, tuple[Message, int]]:
+        """For each instruction's local id, the first that takes it, and as which operand."""
+        users: dict[int, tuple[Message, int]] = {}
+        for instruction in self._instructions:
+            for position, operand in enumerate(instruction.operand_ids):
+                users.setdefault(_local(operand), (instruction, position))
+        return users
 
     @cached_property
     def parameters(self) -> dict[int, Message]:
@@ -73,8 +96,9 @@ class Computation:
 class Module:
     """Reads through `scanner` for as long as it lives, so use it from one thread at a time."""
 
-    def __init__(self, scanner: Scanner, start: int, end: int) -> None:
-        self._head, fields = _split(scanner, start, end, "HloModuleProto", _COMPUTATIONS)
+    def __init__(self, scanner: Scanner, module: Field) -> None:
+        self.scanner = scanner
+        self._head, fields = _split(scanner, module.start, module.end, "HloModuleProto", _COMPUTATIONS)
         self._computations = [Computation(scanner, field) for field in fields]
         self._by_id = {computation.head.id: computation for computation in self._computations}
         entry_name = self._head.entry_computation_name
@@ -100,9 +124,10 @@ class Module:
         """The instruction that computed the array at this tuple position of the result."""
         computation, identifier, found = self._entry, self._entry.head.root_id, None
         callers: list[tuple[Computation, Message]] = []
-        seen = set()
-        while (computation, identifier) not in seen and (step := computation.instruction(identifier)):
-            seen.add((computation, identifier))
+        for _ in range(_MOST_STEPS):
+            step = computation.source(identifier)
+            if step is None:
+                break
             opcode, operands = step.opcode, step.operand_ids
             labelled = step.metadata.op_name not in _NO_LABEL
             found = step if labelled else found
@@ -124,6 +149,22 @@ class Module:
                 break
         return found
 
+    def use_of(self, constant: Constant) -> str:
+        """The first labelled operation that computes with a constant, and which operand that is."""
+        computation, value = constant.computation, constant.instruction
+        for _ in range(_MOST_STEPS):
+            user, position = computation.first_users.get(_local(value.id), (None, 0))
+            if user is None:
+                break
+            callee = self._callee(user) if user.opcode in ("fusion", "call") else None
+            if callee and position in callee.parameters:
+                computation, value = callee, callee.parameters[position]
+            elif user.opcode in (*_HANDS_ON, "broadcast"):
+                value = user
+            else:
+                return f"{user.metadata.op_name} {user.opcode} {position}" if user.metadata.op_name else ""
+        return ""
+
     def source_of(self, instruction: Message) -> str:
         """`file:line`, or "" if unknown. JAX keeps it in the module's stack frames, innermost first."""
         metadata, index = instruction.metadata, self._head.stack_frame_index
@@ -135,6 +176,10 @@ class Module:
 
     def _callee(self, instruction: Message) -> Computation | None:
         return next(map(self._by_id.get, instruction.called_computation_ids), None)
+
+
+def _only_hands_on(step: Message) -> bool:
+    return step.opcode in _HANDS_ON and bool(step.operand_ids) and step.metadata.op_name in _NO_LABEL
 
 
 def _nth(items: Message, identifier: int) -> Message:

@@ -1,7 +1,7 @@
-"""Telling XLA's files apart, and from other protobufs, by their first bytes.
+"""Telling XLA's files apart, and from other protobufs, without parsing them.
 
-None has a magic number, and most start with field 1. But a module starts with two names and a computation,
-and a literal with a shape, so a file is known by the fields that lead down to one of those.
+None has a magic number. But a module has a name and computations, and a literal a shape, so a file is known
+by the fields that lead down to one of those, in whatever order they come.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tfless.errors import DataLossError
-from tfless.proto.wire import read_varint
-from tfless.storage.source import Source
+from tfless.proto.wire import BYTES, VARINT, Field, Scanner
+from tfless.storage.source import BytesSource, Source
 
 _HEAD_BYTES = 8 << 10
 
@@ -34,14 +34,11 @@ class Identity(NamedTuple):
     is_gzipped: bool
 
 
-# The tags of the length-delimited fields 1, 2 and 3.
-_1, _2, _3 = b"\x0a", b"\x12", b"\x1a"
-# ShapeProto's element type, which is followed by one of its fields 3 to 6 unless it is the only one.
-_SHAPE = re.compile(rb"\x10[\x01-\x3f](?:[\x18\x1a\x22\x2a\x30\x32]|\Z)")
+_ELEMENT_TYPE, _MOST_ELEMENT_TYPES = 2, 64  # In a ShapeProto, which has no field 1.
 _NAME = re.compile(rb"[^\x00-\x1f]+")
 # With spaces, comments and the optional colon before a brace taken out.
 _TEXT_STARTS = {
-    Kind.UNOPTIMIZED: rb"hlo_module{name:|partitions{arguments{",
+    Kind.UNOPTIMIZED: rb"hlo_module{|partitions{arguments{",
     Kind.SNAPSHOT: rb"hlo{hlo_module{|(?:arguments|result){shape{element_type:",
     Kind.LITERAL: rb"shape{element_type:",
     Kind.MODULE: rb'name:"[^"]*"entry_computation_name:',
@@ -56,7 +53,8 @@ def identify_dump(source: Source) -> Identity | None:
             head = zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES)
         except zlib.error:
             return None
-    if kind := _binary_kind(head):
+    binary = BytesSource(head) if is_gzipped else source
+    if kind := _binary_kind(Scanner(binary, _HEAD_BYTES)):
         return Identity(kind, False, is_gzipped)
     text = re.sub(rb"\A\xef\xbb\xbf|#.*|\s+", b"", head).replace(b":{", b"{")
     for kind, start in _TEXT_STARTS.items():
@@ -65,50 +63,66 @@ def identify_dump(source: Source) -> Identity | None:
     return None
 
 
-def _binary_kind(head: bytes) -> Kind | None:
-    def inside(*tags: bytes) -> bytes:
-        data = head
-        for tag in tags:
-            data = _split(data, tag)[0]
-        return data
-
-    if _is_module(head):
+def _binary_kind(scanner: Scanner) -> Kind | None:
+    whole = scanner.whole()
+    if _is_module(scanner, whole):
         return Kind.MODULE
-    # Tools also write snapshots that have no module, or only a result.
-    if _is_module(inside(_1)) or _is_literal(inside(_2, _1)):
-        return Kind.UNOPTIMIZED
-    if _is_module(inside(_1, _1)) or _is_literal(inside(_2)) or _is_literal(inside(_3)):
+    for field in scanner.glimpse(whole):
+        if field.wire_type == BYTES and (kind := _kind_with(scanner, field)):
+            return kind
+        if field.number == 1 and field.start < field.end:
+            break  # Every graph has thousands of these.
+    try:
+        length, start = scanner.varint(0)
+    except DataLossError:
+        return None
+    framed = Field(0, BYTES, start, min(start + length, whole.end), 0)
+    return Kind.FRAMED if any(_is_module(scanner, it) for it in scanner.glimpse_of(framed, 1)) else None
+
+
+def _kind_with(scanner: Scanner, field: Field) -> Kind | None:
+    """The message that could have this field. Tools also write snapshots that have no module."""
+    inner = next(scanner.glimpse_of(field, 1), None) if field.number <= 3 else None
+    if field.number == 1:
+        if _is_module(scanner, field):
+            return Kind.UNOPTIMIZED
+        if inner and _is_module(scanner, inner):
+            return Kind.SNAPSHOT
+        return Kind.LITERAL if _is_shape(scanner, field) else None
+    if inner and _is_shape(scanner, inner):  # An argument or the result.
         return Kind.SNAPSHOT
-    if _is_literal(head):
-        return Kind.LITERAL
-    if _is_module(inside(b"", _1)):
-        return Kind.FRAMED
+    if inner and field.number == 2 and any(_is_shape(scanner, it) for it in scanner.glimpse_of(inner, 1)):
+        return Kind.UNOPTIMIZED
     return None
 
 
-def _split(data: bytes, tag: bytes) -> tuple[bytes, bytes]:
-    """If `data` starts with that field, as much of its payload as is there, and what follows it."""
-    if not data.startswith(tag):
-        return b"", data
-    try:
-        size, start = read_varint(data, len(tag))
-    except DataLossError:
-        return b"", b""
-    return data[start : start + size], data[start + size :]
+def _is_module(scanner: Scanner, module: Field) -> bool:
+    """A name, and a computation with a name of its own.
 
-
-def _is_module(data: bytes) -> bool:
-    """Two names, then a computation that starts with its own name and an instruction.
-
-    A TensorFlow node also starts with two names and a field 3, but that holds the name of an input.
+    A TensorFlow node also has two names and a field 3, but that holds the name of an input.
     """
-    name, data = _split(data, _1)
-    entry_name, data = _split(data, _2)
-    computation_name, rest = _split(_split(data, _3)[0], _1)
-    instruction = _split(rest, _2)[0]
-    names_fit = all(map(_NAME.fullmatch, (name, entry_name or name, computation_name)))
-    return names_fit and _2.startswith(rest[:1]) and _1.startswith(instruction[:1])
+    has_name = has_computation = False
+    for field in scanner.glimpse(module):
+        if field.number in (1, 2) and not _is_name(scanner, field):
+            return False
+        has_name = has_name or field.number == 1
+        if field.number == 3 and not has_computation:
+            has_computation = any(_is_name(scanner, it) for it in scanner.glimpse_of(field, 1))
+        if has_name and has_computation:
+            return True
+    return False
 
 
-def _is_literal(data: bytes) -> bool:
-    return bool(_SHAPE.match(_split(data, _1)[0]))
+def _is_name(scanner: Scanner, field: Field) -> bool:
+    return field.wire_type == BYTES and _NAME.fullmatch(scanner.head_of(field)) is not None
+
+
+def _is_shape(scanner: Scanner, shape: Field) -> bool:
+    has_type, end = False, shape.start
+    for field in scanner.glimpse(shape):
+        if field.number == 1:
+            return False
+        if field.number == _ELEMENT_TYPE:
+            has_type = field.wire_type == VARINT and 0 < field.value < _MOST_ELEMENT_TYPES
+        end = field.end
+    return has_type and shape.end in (end, scanner.source.size)
