@@ -47,7 +47,7 @@ class CheckpointReader:
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         """An array; for a scalar, a NumPy scalar or bytes."""
-        array = self._file[_text(tensor_str)]
+        array = self._file[to_name(tensor_str) if isinstance(tensor_str, bytes) else tensor_str]
         return array if array.ndim else array[()]
 
     # The methods of TensorFlow's C++ wrapper, which some loaders call.

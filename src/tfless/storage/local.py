@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tfless.errors import Error, InvalidArgumentError
-from tfless.storage.location import from_os_error, os_errors
+from tfless.storage.location import from_os_error
 from tfless.storage.source import Source, changed, truncated
 
 # Across all open models. Where the process may have under 1,024 descriptors, both shrink in proportion.
@@ -22,6 +22,12 @@ MAX_OPEN_FILES = 128
 # Each map holds a descriptor for as long as its arrays live. Past this many in a process, files are read.
 MAX_MAPPED_FILES = 256
 _USUAL_DESCRIPTORS = 1024
+_LONGEST_READ = 1 << 30
+
+
+# By descriptor, the files that hold a handle, oldest first.
+_Holders = dict[int, "weakref.ref[LocalFile]"]
+_holders: _Holders = {}
 
 
 class LocalFile(Source):
@@ -32,6 +38,7 @@ class LocalFile(Source):
         self._path = path
         self._handle: _Handle | None = None
         self._identity: tuple[int, ...] | None = None
+        self._size = 0
         self._map: weakref.ref[mmap.mmap] | None = None
 
     @property
@@ -40,19 +47,21 @@ class LocalFile(Source):
 
     @property
     def size(self) -> int:
-        return self._identity[0] if self._identity else self._open().identity[0]
+        return self._open().size if self._identity is None else self._size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         handle = self._handle or self._open()
         end = offset + len(buffer)
-        self.require(end)
+        if end > handle.size:
+            raise truncated(self.name, handle.size, end)
         try:
             while offset < end:
                 count = handle.read_into(offset, buffer)
                 if not count:
                     raise truncated(self.name, os.fstat(handle.descriptor).st_size, end)
                 offset += count
-                buffer = buffer[count:]
+                if offset < end:
+                    buffer = buffer[count:]
         except OSError as error:
             raise from_os_error(error, self.name) from error
 
@@ -82,26 +91,21 @@ class LocalFile(Source):
             self._open()
 
     def close(self) -> None:
-        _holders.pop(id(self), None)
         self._handle = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return LocalFile, (self._path, self.name)
 
     def _open(self) -> _Handle:
-        with os_errors(self.name):
-            try:
-                handle = _Handle(self._path, self.name)
-            except OSError as error:
-                if error.errno != errno.EMFILE:
-                    raise
-                _close_all_but(0)  # The rest of the program has taken the others.
-                handle = _Handle(self._path, self.name)
+        try:
+            handle = _Handle(self._path, self.name)
+        except OSError as error:
+            raise from_os_error(error, self.name) from error
         if self._identity not in (None, handle.identity):
             raise changed(self.name)
-        self._identity = handle.identity
+        self._size, self._identity = handle.size, handle.identity
         self._handle = handle
-        _holders[id(self)] = self
+        _holders[handle.descriptor] = weakref.ref(self)
         _close_all_but(_share(MAX_OPEN_FILES))
         return handle
 
@@ -113,30 +117,37 @@ class _Handle:
 
     def __init__(self, path: str, name: str) -> None:
         # Without O_NONBLOCK, opening a named pipe would wait for ever.
-        self.descriptor = os.open(
-            path, os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
-        )
+        flags = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+        try:
+            self.descriptor = os.open(path, flags)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            _close_all_but(0)  # The rest of the program has taken the others.
+            self.descriptor = os.open(path, flags)
         found = os.fstat(self.descriptor)
         if not stat.S_ISREG(found.st_mode):
             raise InvalidArgumentError("this is a folder, pipe or device, not a file.", path=name)
         self.identity = identity_of(found)
-        self._lock = threading.Lock()
+        self.size = found.st_size
+        self._lock = None if hasattr(os, "preadv") else threading.Lock()
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self.descriptor, [buffer[: 1 << 30]], offset)
+        if len(buffer) > _LONGEST_READ:
+            buffer = buffer[:_LONGEST_READ]
+        if self._lock is None:
+            return os.preadv(self.descriptor, [buffer], offset)
         with self._lock, io.FileIO(self.descriptor, closefd=False) as file:
             file.seek(offset)
-            return file.readinto(buffer[: 1 << 30]) or 0
+            return file.readinto(buffer) or 0
 
-    # The default keeps `os.close` alive while the interpreter shuts down.
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+    # The defaults stay alive while the interpreter shuts down.
+    def __del__(self, close: Callable[[int], None] = os.close, holders: _Holders = _holders) -> None:
         if self.descriptor >= 0:
+            holders.pop(self.descriptor, None)
             close(self.descriptor)
 
 
-# The files that hold a handle, oldest first.
-_holders: weakref.WeakValueDictionary[int, LocalFile] = weakref.WeakValueDictionary()
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
@@ -152,8 +163,8 @@ def _share(usual: int) -> int:
 
 def _close_all_but(newest: int) -> None:
     if len(_holders) > newest:
-        references = _holders.valuerefs()
-        for reference in references[: len(references) - newest]:
+        references = list(_holders.copy().values())
+        for reference in references[: max(0, len(references) - newest)]:
             if file := reference():
                 file.close()
 

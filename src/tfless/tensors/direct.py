@@ -28,9 +28,6 @@ def byte_view(array: Array) -> memoryview:
 
 def fill(source: Source, offset: int, data: memoryview, checksum: CrcFunction | None) -> int:
     """Fill `data` from `offset`. Returns its CRC, or 0 without a `checksum`."""
-    if len(data) <= _CACHED_BYTES:
-        source.read_into(offset, data)
-        return checksum(data, 0) if checksum else 0
     request = max(source.tuning.request, _CACHED_BYTES)
     crc = 0
     for start in range(0, len(data), request):
@@ -49,13 +46,16 @@ def read_direct(
     size = spec.nbytes
     checksum = crc32c if expected is not None and file.verifies else None
     try:
-        if size > _CACHED_BYTES:
-            source.require(offset + size)  # Before anything is allocated for a false claim.
-        array = allocate(spec.dtype, spec.shape, size, is_transient)
-        if is_shared and size >= 2 * _LEAST_SHARE:
-            crc = _fill_together(source, offset, byte_view(array), checksum)
+        if size <= _CACHED_BYTES:
+            array = allocate(spec.dtype, spec.shape, size, is_transient)
+            data = byte_view(array)
+            source.read_into(offset, data)
+            crc = checksum(data, 0) if checksum else 0
         else:
-            crc = fill(source, offset, byte_view(array), checksum)
+            source.require(offset + size)  # Before anything is allocated for a false claim.
+            array = allocate(spec.dtype, spec.shape, size, is_transient)
+            filler = _fill_together if is_shared and size >= 2 * _LEAST_SHARE else fill
+            crc = filler(source, offset, byte_view(array), checksum)
         if checksum and crc != expected:
             raise mismatch(source, offset, size)
     except Error as error:

@@ -10,13 +10,14 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, compress, repeat
+from typing import TYPE_CHECKING, NamedTuple
 
 from tfless import dtypes
 from tfless.errors import DataLossError, Error, UnimplementedError
 from tfless.formats.checkpoint.diagnosis import Diagnosis, Stored
-from tfless.formats.checkpoint.entries import columns, usual_head
+from tfless.formats.checkpoint.entries import Head, columns, usual_head
 from tfless.formats.checkpoint.files import CheckpointFiles
 from tfless.formats.checkpoint.header import check_version, read_spec, to_key
 from tfless.formats.checkpoint.keys import GRAPH_KEY
@@ -25,7 +26,7 @@ from tfless.formats.checkpoint.sliced import SlicedFile
 from tfless.formats.checkpoint.slices import Slice, read_slice
 from tfless.formats.checkpoint.string_regions import KEPT_FROM_BYTES
 from tfless.formats.checkpoint.strings import StringDecoder, VariantDecoder
-from tfless.formats.checkpoint.table import Entries, Table, unmask
+from tfless.formats.checkpoint.table import REMEMBERED_TABLES, Entries, Table, unmask
 from tfless.proto.schema import Message, message_class, parse
 from tfless.storage.source import Source
 from tfless.tensors.checksums import require_damage
@@ -34,9 +35,40 @@ from tfless.tensors.pieces import BIG_ENDIAN_HOST, Piece, Region, SimplePiece, S
 from tfless.tensors.roles import Roles
 from tfless.tensors.stored import PINNED_FILES
 
+if TYPE_CHECKING:
+    from tfless.tensors.layers import Layer
+
 _BULK = 8  # From this many tensors, one parse of all their entries is quicker.
 # Past this many look-ups, parsing the whole index once is cheaper than searching it again and again.
 _SEARCHES_PER_BLOCK = 200
+
+
+class _Parsed:
+    """What has been worked out from an index so far. Files with the same index may share it."""
+
+    entries: dict[str, bytes] | None = None
+    slice_entries: Mapping[bytes, bytes] = {}
+    heads: Mapping[str, Head | None] = {}
+    specs: dict[str, Spec] | None = None
+
+
+@lru_cache(maxsize=REMEMBERED_TABLES)
+def _remembered(contents: bytes) -> _Parsed:
+    return _Parsed()
+
+
+class _Header(NamedTuple):
+    shard_count: int
+    big_endian: bool
+
+
+@lru_cache(maxsize=16)
+def _read_header(header: bytes) -> _Header:
+    fields = parse("checkpoint", "BundleHeaderProto", header)
+    check_version(fields.version)
+    if fields.endianness not in (0, 1):
+        raise DataLossError(f"the byte order {fields.endianness} is unknown.")
+    return _Header(fields.num_shards, fields.endianness == 1)
 
 
 class Bundle(SlicedFile):
@@ -48,30 +80,24 @@ class Bundle(SlicedFile):
         self.files = files
         self._table = table
         self._searches_left = _SEARCHES_PER_BLOCK * len(table.blocks)
-        self._entries: dict[str, bytes] | None = None
-        self._slice_entries: dict[bytes, bytes] = {}
+        self._parsed = _Parsed() if table.contents is None else _remembered(table.contents)
         self._kept_pieces: dict[str, Sequence[Piece]] = {}  # Those that are costly to find again.
         self._shards: dict[int, Source] = {}
         self._shards_by_name: dict[str | None, Source] = {}
         self._parse_entry = message_class("checkpoint", "BundleEntryProto").FromString
         try:
-            fields = parse("checkpoint", "BundleHeaderProto", header)
+            self._shard_count, self._big_endian = _read_header(header)
         except Error as error:
             raise error.about(path=table.source.name) from None
-        check_version(fields.version, table.source.name)
-        if fields.endianness not in (0, 1):
-            raise DataLossError(f"the byte order {fields.endianness} is unknown.", path=table.source.name)
-        self._shard_count: int = fields.num_shards
-        self._big_endian: bool = fields.endianness == 1
         for shard in range(min(self._shard_count, PINNED_FILES)):
             self._shard(shard).pin()
 
     # The index.
 
     def _names(self) -> dict[str, bytes]:
-        if self._entries is None:
-            self._entries = self._index(map(self._table.entries, self._table.blocks))
-        return self._entries
+        if self._parsed.entries is None:
+            self._parsed.entries = self._index(map(self._table.entries, self._table.blocks))
+        return self._parsed.entries
 
     def _index(self, blocks: Iterable[Entries]) -> dict[str, bytes]:
         keys: list[bytes] = []
@@ -82,12 +108,12 @@ class Bundle(SlicedFile):
             keys += block_keys
             values += block_values
         first_name = bisect_left(keys, b"\1")  # The header and the slices' keys sort before every name.
-        self._slice_entries = dict(zip(keys[:first_name], values, strict=False))
+        self._parsed.slice_entries = dict(zip(keys[:first_name], values, strict=False))
         names = map(bytes.decode, keys[first_name:], repeat("utf-8"), repeat("surrogateescape"))
         return dict(zip(names, values[first_name:], strict=True))
 
     def survey(self) -> tuple[Iterable[str], list[Error]]:
-        if self._entries is not None:
+        if self._parsed.entries is not None:
             return self.names, []
         blocks, problems = [], []
         for block in self._table.blocks:
@@ -97,12 +123,12 @@ class Bundle(SlicedFile):
                 problems.append(require_damage(error))
         entries = self._index(blocks)
         if not problems:
-            self._entries = entries
+            self._parsed.entries = entries
         return sorted(entries), problems
 
     def _entry(self, name: str) -> bytes | None:
-        if self._entries is not None:
-            return self._entries.get(name)
+        if self._parsed.entries is not None:
+            return self._parsed.entries.get(name)
         key = to_key(name)
         return self._search(key) if key >= b"\1" else None
 
@@ -120,9 +146,14 @@ class Bundle(SlicedFile):
             raise error.about(path=self._table.source.name, tensor=name) from None
 
     def _all_specs(self) -> dict[str, Spec]:
-        heads = map(usual_head, map(self._names().__getitem__, self.names))
-        named = zip(self.names, heads, strict=True)
-        return {name: head.spec if head else self.spec(name) for name, head in named}
+        parsed = self._parsed
+        if parsed.specs is None:
+            entries = self._names()
+            parsed.heads = dict(
+                zip(self.names, map(usual_head, map(entries.__getitem__, self.names)), strict=True)
+            )
+            parsed.specs = {name: it.spec if it else self.spec(name) for name, it in parsed.heads.items()}
+        return parsed.specs.copy()
 
     def _spec(self, name: str, entry: bytes) -> Spec:
         if head := usual_head(entry):
@@ -144,21 +175,22 @@ class Bundle(SlicedFile):
     def simple_piece(self, name: str) -> SimplePiece | None:
         try:
             entry = self._entry(name)
-            head = usual_head(entry) if entry else None
+            head = self._parsed.heads.get(name) or usual_head(entry or b"")
             if head is None or self._big_endian != BIG_ENDIAN_HOST:
                 return None
             fields = self._parse_entry(entry)
             if fields.size != head.spec.nbytes:
                 return None
-            return self._shard(head.shard), fields.offset, unmask(fields.crc32c), head.spec
+            shard = self._shards.get(head.shard) or self._shard(head.shard)
+            return shard, fields.offset, unmask(fields.crc32c), head.spec
         except Error as error:
             require_damage(error.about(tensor=name))
             return None
 
     def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
-        if len(names) < _BULK or self._entries is None or self._big_endian != BIG_ENDIAN_HOST:
+        if len(names) < _BULK or self._parsed.entries is None or self._big_endian != BIG_ENDIAN_HOST:
             return super().simple_pieces(names)
-        return self._simple_pieces_in_bulk(list(map(self._entries.get, names, repeat(b""))))
+        return self._simple_pieces_in_bulk(list(map(self._parsed.entries.get, names, repeat(b""))))
 
     def _simple_pieces_in_bulk(self, entries: list[bytes]) -> Iterator[SimplePiece | None]:
         heads = list(map(usual_head, entries))
@@ -204,7 +236,7 @@ class Bundle(SlicedFile):
 
     def _partitioned_names(self) -> Iterator[str]:
         names, _ = self.survey()
-        if any(self._slice_entries):
+        if any(self._parsed.slice_entries):
             for name in names:
                 entry = self._entry(name) or b""
                 with suppress(DataLossError):
@@ -223,7 +255,7 @@ class Bundle(SlicedFile):
     def _slice_pieces(self, name: str, spec: Spec, slices: Sequence[Slice]) -> list[Piece]:
         pieces = []
         for part in slices:
-            entry = self._slice_entries.get(part.key) or self._search(part.key)
+            entry = self._parsed.slice_entries.get(part.key) or self._search(part.key)
             if entry is None:
                 raise DataLossError(f"the index lists its slice {part} but has no entry for it.")
             stored = self._fields(entry)
@@ -272,7 +304,7 @@ class Bundle(SlicedFile):
 
     def _stored_ranges(self) -> Iterator[Stored]:
         names, _ = self.survey()
-        slice_entries = [entry for key, entry in self._slice_entries.items() if key]
+        slice_entries = [entry for key, entry in self._parsed.slice_entries.items() if key]
         for entry in chain(map(self._entry, names), slice_entries):
             try:
                 fields = self._fields(entry or b"")
@@ -286,7 +318,7 @@ class Bundle(SlicedFile):
     def debug_entries(self) -> Iterator[tuple[bytes, Spec, int]]:
         """Every stored tensor and slice by raw key, as TensorFlow's `debug_string` has them."""
         named = ((to_key(name), entry) for name, entry in self._names().items())
-        for key, entry in chain(self._slice_entries.items(), named):
+        for key, entry in chain(self._parsed.slice_entries.items(), named):
             if key and not (fields := self._fields(entry)).slices:
                 yield key, read_spec(fields.dtype, fields.shape, fields.size), 1
 
@@ -325,7 +357,21 @@ class Bundle(SlicedFile):
         return checkpoint_roles(self.intact_specs()[0], self._graph_if_readable, self.files)
 
     def labels(self) -> Mapping[str, Label]:
-        return (self._graph_if_readable or ObjectGraph(b"", list(self.survey()[0]))).labels()
+        graph = self._graph_if_readable
+        if graph is None:
+            names, _ = self.survey()
+            return ObjectGraph(b"", list(names)).labels()
+        if not graph.children or "layer-0" not in graph.children[0]:  # Not a Keras 2 model.
+            return graph.labels()
+        from tfless.formats.keras.objects import relabel
+
+        return relabel(graph.labels(), self, graph, self.files.folder)
+
+    def layers(self) -> Sequence[Layer]:
+        from tfless.formats.keras.objects import layers_of
+
+        graph = self._graph_if_readable
+        return layers_of(self, graph, self.files.folder) if graph else ()
 
     def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
         from tfless.formats.checkpoint.object_pruning import follow_edit

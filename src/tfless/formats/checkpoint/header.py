@@ -10,7 +10,7 @@ from tfless.tensors.pieces import Spec, make_spec
 VERSION = 1
 
 
-def check_version(version: Message, path: str) -> None:
+def check_version(version: Message, path: str | None = None) -> None:
     if version.producer < 0 or version.min_consumer > VERSION or VERSION in version.bad_consumers:
         raise UnimplementedError(
             f"the checkpoint (producer {version.producer}, min_consumer {version.min_consumer}) excludes "

@@ -14,8 +14,8 @@ from __future__ import annotations
 import re
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import islice
 from operator import lt
 from typing import Any, NamedTuple
@@ -33,9 +33,14 @@ FOOTER_SIZE = 48
 TRAILER_SIZE = 5
 RAW, SNAPPY = 0, 1
 _MASK_DELTA = 0xA282EAD8
+_RECENT_BLOCKS = 16
 # How much larger than a block its keys may be once their shared prefixes are spelled out. With
 # TensorFlow's restart every 16 entries, it cannot be over 16.
 MAX_KEY_EXPANSION = 128
+# Scripts open a checkpoint again for each variable, so the last few small tables are not parsed twice.
+# They are known by their bytes, which are read every time.
+MAX_REMEMBERED_BYTES = 256 << 10
+REMEMBERED_TABLES = 4
 _MAX_SNAPPY_EXPANSION = 22  # A copy of 64 bytes takes 3.
 _VARINT = rb"[\x80-\xff]{0,4}[\x01-\x7f]"
 # Snappy puts a length and a literal's tag, with up to 4 bytes of length, before the first bytes.
@@ -75,33 +80,62 @@ class Values(NamedTuple):
     span: Span | None = None
 
 
+class _Outline:
+    """What opening a table finds out."""
+
+    last_keys: Sequence[bytes] = ()
+    blocks: Sequence[Handle] = ()
+    header: bytes | None = None
+
+
+@lru_cache(maxsize=REMEMBERED_TABLES)
+def _remembered(contents: bytes) -> _Outline:
+    return _Outline()
+
+
 class Table:
     """Reads blocks as they are needed, so a damaged block hurts only its own keys."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.contents: bytes | None = None  # Of a small file, as a key for what has been worked out from it.
         if source.size <= source.tuning.request:
-            source = BytesSource(source.read(0, source.size), source.name)
+            contents = source.read(0, source.size)
+            source = BytesSource(contents, source.name)
+            self.contents = contents if len(contents) <= MAX_REMEMBERED_BYTES else None
         self._bytes = source
+        self._recent: dict[Handle, bytes] = {}
+        self._outline = _Outline() if self.contents is None else _remembered(self.contents)
+        if not self._outline.blocks:
+            self._outline.last_keys, self._outline.blocks = self._read_index()
+        self._last_keys, self.blocks = self._outline.last_keys, self._outline.blocks
+
+    def _read_index(self) -> tuple[list[bytes], list[Handle]]:
+        source = self._bytes
         footer = source.read(source.size - FOOTER_SIZE, FOOTER_SIZE) if source.size >= FOOTER_SIZE else b""
         if not footer.endswith(MAGIC):
             raise _not_a_table(source)
         try:
             _, after_metaindex = _handle(footer, 0)
             index, _ = _handle(footer, after_metaindex)
-            self._last_keys, handles = self.entries(index)
-            self.blocks = [_handle(handle, 0)[0] for handle in handles]
+            last_keys, handles = self.entries(index)
+            blocks = [_handle(handle, 0)[0] for handle in handles]
         except Error as error:
             raise error.about(path=source.name) from None
         end = 0
-        for block in self.blocks:
+        for block in blocks:
             if block.offset < end:
                 raise self._malformed(index)
             end = block.offset + block.size + TRAILER_SIZE
+        return last_keys, blocks
 
-    @cached_property
-    def _recent(self) -> Callable[[Handle], bytes]:
-        return lru_cache(maxsize=16)(partial(_read_block, self._bytes))
+    def _recent_block(self, handle: Handle) -> bytes:
+        block = self._recent.get(handle)
+        if block is None:
+            if len(self._recent) >= _RECENT_BLOCKS:
+                self._recent = {}
+            block = self._recent[handle] = _read_block(self._bytes, handle)
+        return block
 
     def block_of(self, key: bytes) -> Handle | None:
         """The one block that could hold `key`."""
@@ -110,10 +144,17 @@ class Table:
 
     def get(self, key: bytes) -> bytes | None:
         """One value, by binary search over its block's restart points."""
+        if key:
+            return self._search(key)
+        if self._outline.header is None:
+            self._outline.header = self._search(key)
+        return self._outline.header
+
+    def _search(self, key: bytes) -> bytes | None:
         handle = self.block_of(key)
         if handle is None:
             return None
-        block = self._recent(handle)
+        block = self._recent_block(handle)
         try:
             end = _entries_end(block, len(block))
             restarts = struct.unpack_from(f"<{(len(block) - end) // 4 - 1}I", block, end)
