@@ -54,8 +54,7 @@ class Graph:
         named = {"name": name} if name else {}
         kind = rng.choice(["Adam", "Momentum", "RMSProp", "Adagrad", "Ftrl"])
         momentum = {"momentum": 0.9} if kind == "Momentum" else {}
-        optimizer = getattr(v1.train, f"{kind}Optimizer")(0.001, **momentum, **named)
-        return optimizer
+        return getattr(v1.train, f"{kind}Optimizer")(0.001, **momentum, **named)
 
     def train(self):
         for step in self.steps * 2:
@@ -164,7 +163,7 @@ class Module(Objects):
     def train(self):
         first, second, bias = self.weights
         for _ in range(2):
-            self.optimizer.minimize(lambda: tf.reduce_sum(tf.square(first @ second + bias)), self.weights)
+            self.optimizer.minimize(lambda: tf.reduce_sum(tf.square(first @ second + bias)), var_list=self.weights)
             self.ema.apply(self.weights)
         # Filled afresh in another order, as after a restart.
         self.table.remove(self.keys)
@@ -248,7 +247,6 @@ def check_nothing_else_is_left(prefix, weights, averages):
     reader = tf.train.load_checkpoint(prefix)
     keys = [key for key, dtype in reader.get_variable_to_dtype_map().items() if dtype.is_floating]
     keys = [key for key in keys if not key.endswith("table-values")]
-    # In a scope, each part of a partitioned variable gets an average under a key of its own.
     assert len(keys) == len(weights) + len(averages), sorted(keys)
 
 
@@ -274,6 +272,7 @@ def run(seed):
     rng = random.Random(seed)
     keras.utils.set_random_seed(seed)
     model = MODELS[seed % len(MODELS)](rng)
+    os.makedirs(f"{seed}/run")
     snapshots = []
     for step in (9, 10):
         model.train()

@@ -29,7 +29,8 @@ def test_random_models_and_edits():
                 answer[seed] = traceback.format_exc()
     """
     outcomes = ask_judge("TF", script, list(seeds), WITH_TFLESS)
-    assert not "\n".join(f"seed {seed}: {it}" for seed, it in outcomes.items() if isinstance(it, str))
+    if failures := [f"seed {seed}: {it}" for seed, it in outcomes.items() if isinstance(it, str)]:
+        pytest.fail("\n".join(failures), pytrace=False)
     edits = [edit for outcome in outcomes.values() for edit in outcome]
     assert edits.count(None) < len(edits) / 10
     for option in ("use_ema", "drop_optimizer", "replace"):
@@ -41,6 +42,7 @@ def tf1(tmp_path_factory):
     """Checkpoints from TensorFlow 1.15, and each one's trainable variables."""
     folder = tmp_path_factory.mktemp("tf1")
     script = """
+        import os
         import tensorflow as tf
 
         train, contrib = tf.train, tf.contrib.opt
@@ -58,8 +60,8 @@ def tf1(tmp_path_factory):
         for name, make in optimizers.items():
             with tf.Graph().as_default(), tf.Session() as session:
                 partitioner = tf.fixed_size_partitioner(2) if name == "scoped_average" else None
-                weight = tf.get_variable("net/w", [4, 2], partitioner=partitioner)
-                misleading = tf.get_variable("net/w/Momentum_9", [4, 2])
+                weight = tf.get_variable("net/w", [4, 2], partitioner=partitioner, use_resource=True)
+                misleading = tf.get_variable("net/w/Momentum_9", [4, 2], use_resource=name == "keras")
                 loss = tf.reduce_sum(tf.square(misleading * tf.convert_to_tensor(weight) - 1))
                 optimizer = make()
                 weights = tf.trainable_variables()
@@ -76,6 +78,7 @@ def tf1(tmp_path_factory):
                 for step in steps * 2:
                     session.run(step)
                 saver = optimizer.swapping_saver() if name == "swapping" else train.Saver()
+                os.mkdir("%s/%s" % (given, name))
                 saver.save(session, "%s/%s/model" % (given, name))
                 *parts, other = [it.tolist() for it in session.run(expected)]
                 answer[name] = {"net/w": sum(parts, []), "net/w/Momentum_9": other}

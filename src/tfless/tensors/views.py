@@ -1,12 +1,11 @@
-"""TensorFiles that store nothing themselves: arrays in memory, and tensors borrowed from other files."""
+"""TensorFiles that store nothing themselves: arrays in memory, and dicts with lazy tensors in them."""
 
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,66 +17,11 @@ from tfless.tensors.derived import Derived, DerivedFile, Input, borrowed, same_r
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.frameworks import from_framework
 from tfless.tensors.lazy import LazyTensor
-from tfless.tensors.pieces import Array, Region, Shape, Spec, make_spec
+from tfless.tensors.pieces import Array, Shape, Spec, make_spec
 from tfless.tensors.regions import take
 from tfless.tensors.roles import Roles
 
 Classify = Callable[[Mapping[str, Spec]], Roles]
-
-
-class Borrowed(NamedTuple):
-    """Another file's tensor. `convert` acts element by element, so it can be given any region."""
-
-    file: TensorFile
-    name: str
-    spec: Spec
-    convert: Callable[[Array, PendingChecks], Array] | None = None
-
-
-class View(TensorFile):
-    """Reads on demand from the files that it borrows from, which must stay open."""
-
-    format = "view"
-
-    def __init__(self, path: str, tensors: Mapping[str, Borrowed]) -> None:
-        super().__init__(path)
-        self.tensors = tensors
-        self._files = {tensor.file for tensor in tensors.values()}
-        for file in self._files:
-            if file.tuning.threads:
-                self.tuning = file.tuning
-
-    def is_splittable(self, name: str) -> bool:
-        return self.tensors[name].file.is_splittable(self.tensors[name].name)
-
-    def origin(self, name: str) -> str:
-        return self.tensors[name].file.origin(self.tensors[name].name)
-
-    def release(self) -> None:
-        for file in self._files:
-            file.release()
-
-    def _names(self) -> Iterable[str]:
-        return self.tensors
-
-    def _find(self, name: str) -> Spec | None:
-        tensor = self.tensors.get(name)
-        return tensor.spec if tensor else None
-
-    def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
-        by_file: dict[TensorFile, list[tuple[int, Borrowed, Region | None]]] = defaultdict(list)
-        for index, (name, region) in enumerate(parts):
-            if name not in self.tensors:
-                raise self._not_found(name)
-            by_file[self.tensors[name].file].append((index, self.tensors[name], region))
-        results: list[Any] = [None] * len(parts)
-        for file, wanted in by_file.items():
-            arrays = file.read(
-                [(tensor.name, region) for _, tensor, region in wanted], None if threaded else checks
-            )
-            for (index, tensor, _), array in zip(wanted, arrays, strict=True):
-                results[index] = tensor.convert(array, checks) if tensor.convert else array
-        return results
 
 
 class ArrayFile(TensorFile):
@@ -105,7 +49,7 @@ class ArrayFile(TensorFile):
 
     @cached_property
     def roles(self) -> Roles:
-        return self._classify(self._specs) if self._classify else super().roles
+        return self._classify(self._specs) if self._classify else Roles()
 
     def _names(self) -> Iterable[str]:
         return self._specs

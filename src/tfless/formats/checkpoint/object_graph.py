@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from tfless.errors import DataLossError
 from tfless.formats.checkpoint.keys import ATTRIBUTES, VARIABLE_SUFFIX, label_from_key
-from tfless.formats.checkpoint.keys import GRAPH_KEY as GRAPH_KEY
 from tfless.proto.schema import Message, parse
 from tfless.tensors.file import Label
 
