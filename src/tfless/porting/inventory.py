@@ -1,0 +1,201 @@
+"""Every weight of a source, with all that the file says of it: from its config, else its graph, else its name."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from tfless import graph
+from tfless.errors import Error, NotFoundError
+from tfless.locate import find_graph
+from tfless.porting.graph_uses import Use, find_uses
+from tfless.porting.names import natural_order
+from tfless.porting.vocabulary import LEAVES, TF1_LSTM, split_affix
+from tfless.tensors.file import Label, TensorFile
+from tfless.tensors.layers import Layer
+from tfless.tensors.pieces import Spec
+
+_FROZEN = "frozen graph"
+_WITH_GRAPH = (_FROZEN, "V1 checkpoint", "V2 checkpoint")
+# Steps of an object path that Keras makes up. They give the order, but no name.
+_UNNAMED_PATH = re.compile(
+    r"(?:^|/)(?:layer(?:_with_weights)?-\d+|_(?:operations|layers|functional|self_tracked_trackables)"
+    r"|_?(?:\w+_)?variables/\d+)(?:/|$)"
+)
+_VARIABLE_LIST = re.compile(r"_?(?:\w+_)?variables")
+_UNNAMED_TENSOR = re.compile(r"ReadVariableOp|(?:^|/)(?:resource|unknown|Const|Variable)(?:_\d+)?(?:@|$)")
+_NOT_WEIGHTS = re.compile(r"seed_generator|(?:^|/)_?(?:compile_)?metrics/|(?:^|/)_loss_tracker/")
+
+
+@dataclass
+class Weight:
+    key: str
+    spec: Spec
+    scopes: list[str]  # What its layer is called. The first is shown.
+    leaf: str  # Its name in that layer.
+    kind: str = ""  # A Keras class, a TensorFlow Lite op or one of our kinds; empty if the file does not say.
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.scopes[0]}/{self.leaf}".lstrip("/")
+
+
+class Inventory(NamedTuple):
+    weights: list[Weight]  # In the model's order, if `is_ordered`; else by name.
+    is_ordered: bool
+    layers: list[Layer]  # As the file records them, with or without weights.
+    ignored: list[str]  # Optimizer state, moving averages and bookkeeping.
+    notes: list[str]
+
+
+def take_inventory(file: TensorFile) -> Inventory:
+    specs = {key: spec for key, spec in file.specs().items() if file.roles.of(key) == "weight"}
+    original, original_keys = file.provenance()
+    keys = {old: key for key, old in original_keys.items() if key in specs}
+    layers = list(file.layers() or _follow_edit(original.layers(), keys))
+    recorded = list(_recorded_weights(layers, specs, original_keys))
+    known = {weight.key for weight in recorded}
+    labels = {key: label for key, label in file.labels().items() if original_keys.get(key) == key}
+    rest = _named_weights({key: spec for key, spec in specs.items() if key not in known}, labels)
+    is_ordered = bool(recorded) or any(_UNNAMED_PATH.search("/".join(it.path)) for it in labels.values())
+    notes = []
+    if rest and not recorded and original.format in _WITH_GRAPH and original.location:
+        try:
+            uses = _read_uses(original, keys)
+        except NotFoundError:
+            uses = []
+        except Error as error:
+            uses = []
+            notes.append(f"The graph could not be read, so kinds and settings are unchecked: {error}")
+        rest = _follow_graph(rest, uses, original.format == _FROZEN)
+        is_ordered = is_ordered or bool(uses)
+    weights = recorded + rest
+    ignored = file.specs().keys() - {weight.key for weight in weights}
+    return Inventory(weights, is_ordered, layers, sorted(ignored), notes)
+
+
+def _follow_edit(layers: Collection[Layer], keys: Mapping[str, str]) -> Iterator[Layer]:
+    for layer in layers:
+        yield layer._replace(weights={name: keys[old] for name, old in layer.weights.items() if old in keys})
+
+
+def _recorded_weights(
+    layers: list[Layer], specs: Mapping[str, Spec], original_keys: Mapping[str, str]
+) -> Iterator[Weight]:
+    for layer in layers:
+        for leaf, key in layer.weights.items():
+            if key not in specs or _NOT_WEIGHTS.search(leaf):
+                continue
+            scopes = [layer.name]
+            if original_keys.get(key, key) != key and key.endswith(f"/{leaf}"):  # An edit renamed it.
+                scopes = [key.removesuffix(f"/{leaf}")]
+            yield Weight(key, specs[key], scopes, leaf, layer.kind, layer.config)
+
+
+def _named_weights(specs: Mapping[str, Spec], labels: Mapping[str, Label]) -> list[Weight]:
+    paths = {key: "/".join(labels[key].path) if key in labels else key for key in specs}
+    # A variable's name is of use only if no other object's variables share its scope.
+    owners = defaultdict(set)
+    for key in specs.keys() & labels.keys():
+        owners[labels[key].variable.rpartition("/")[0]].add(_owner(labels[key]))
+    is_keras_3 = any(path.endswith("/_kernel") for path in paths.values())
+    weights = []
+    for key in sorted(specs, key=lambda key: natural_order(paths[key])):
+        scope, _, leaf = paths[key].removesuffix(":0").rpartition("/")
+        weight = Weight(key, specs[key], [scope], leaf)
+        if key in labels:
+            _use_variable_name(weight, labels[key], owners)
+        if is_keras_3 and leaf == "kernel" and len(weight.spec.shape) > 2:
+            weight.kind = "DepthwiseOrTranspose"  # Keras 3's ordinary convolution calls it _kernel.
+        if TF1_LSTM.search(scope):
+            weight.config = {"forget_bias": 0.0} if "cudnn_compatible" in scope else {}
+        if not _NOT_WEIGHTS.search(paths[key]) and not _NOT_WEIGHTS.search(weight.name):
+            weights.append(weight)
+    _pair_affixes(weights)
+    return weights
+
+
+def _owner(label: Label) -> tuple[str, ...]:
+    """The object that holds the variable. A flat list of all variables is none."""
+    owner = label.path[:-1]
+    return () if owner and _VARIABLE_LIST.fullmatch(owner[-1]) else owner
+
+
+def _use_variable_name(weight: Weight, label: Label, owners: Mapping[str, Collection[object]]) -> None:
+    scope, _, leaf = label.variable.rpartition("/")
+    path_scope = weight.scopes[0]
+    weight.leaf = weight.leaf.lstrip("_") or weight.leaf
+    if weight.leaf not in LEAVES and (leaf in LEAVES or (leaf and _UNNAMED_PATH.search("/".join(label.path)))):
+        is_listed = label.path[:-1] != _owner(label)
+        if is_listed and len(owners[scope]) == 1:
+            weight.scopes, weight.leaf = [scope], leaf
+            return
+        if leaf in LEAVES and scope and not is_listed:
+            weight.leaf = leaf
+    if scope and len(owners[scope]) == 1:
+        is_named = path_scope != scope and not _UNNAMED_PATH.search(path_scope)
+        weight.scopes = [scope, path_scope] if is_named else [scope]
+
+
+def _pair_affixes(weights: list[Weight]) -> None:
+    """Make a layer of `conv1_w` and `conv1_b`, of `W2` and `b2`, and of BERT's `output_weights` and its bias."""
+    pairs: dict[tuple[str, str], dict[str, Weight]] = defaultdict(dict)
+    for weight in weights:
+        if weight.leaf not in LEAVES and (found := split_affix(weight.leaf)):
+            pairs[weight.scopes[0], found.stem][found.leaf] = weight
+        if weight.leaf == "output_bias":
+            weight.leaf = "bias"
+    for (scope, stem), pair in pairs.items():
+        if len(pair) < 2 or len(pair["kernel"].spec.shape) < 2:
+            continue
+        is_bert_head = pair["kernel"].leaf == "output_weights"
+        name = pair["kernel"].leaf if stem.isdecimal() else stem
+        for leaf, weight in pair.items():
+            weight.leaf = leaf
+            if is_bert_head:
+                weight.scopes, weight.config = [scope or "classifier"], {"outputs_first": True}
+            else:
+                weight.scopes = [f"{scope}/{name}".lstrip("/") for scope in weight.scopes]
+
+
+def _read_uses(original: TensorFile, keys: Mapping[str, str]) -> list[Use]:
+    is_frozen = original.format == _FROZEN
+    place = find_graph(original.location)
+    if place.canonical() == original.location.canonical() and not is_frozen:  # type: ignore[union-attr]
+        return []  # A V1 checkpoint with no graph beside it.
+    shapes = {old: original.spec(old).shape for old in keys if original.spec(old).dtype.is_floating}
+    uses = find_uses(graph.load(place), shapes, is_frozen)
+    return [use._replace(keys={leaf: keys[old] for leaf, old in use.keys.items()}) for use in uses]
+
+
+def _follow_graph(weights: list[Weight], uses: list[Use], is_frozen: bool) -> list[Weight]:
+    rest = {weight.key: weight for weight in weights}
+    ordered = []
+    scopes: set[str] = set()
+    for use in uses:
+        members = {leaf: rest.pop(key) for leaf, key in use.keys.items() if key in rest}
+        if not members:
+            continue
+        named = next((weight for weight in members.values() if weight.leaf in LEAVES), None)
+        first = next(iter(members.values()))
+        if named and (named is first or use.kind in ("batch_norm", "")):
+            names = named.scopes
+        elif _UNNAMED_TENSOR.search(first.name) and use.scope and use.scope not in scopes:
+            names = [use.scope]
+        else:
+            names = [f"{scope}/{first.leaf}".lstrip("/") for scope in first.scopes]
+        scopes.add(names[0])
+        for leaf, weight in members.items():
+            # A name such as recurrent_kernel says more than the op does.
+            leaf = weight.leaf if weight.leaf in LEAVES and weight.scopes == names else leaf
+            config = {**weight.config, **use.config}
+            ordered.append(replace(weight, scopes=names, leaf=leaf, kind=use.kind, config=config))
+    for weight in rest.values():
+        dtype, shape, nbytes = weight.spec
+        if not is_frozen or (dtype.is_floating and shape and nbytes):  # The rest are axes, shapes and factors.
+            ordered.append(weight)
+    return ordered

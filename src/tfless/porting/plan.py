@@ -1,0 +1,165 @@
+"""From a source and a model to the value of each parameter, reading no weights. Both directions start here."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tfless.errors import Error, InvalidArgumentError
+from tfless.porting import settings
+from tfless.porting.inventory import take_inventory
+from tfless.porting.layers import SourceLayer
+from tfless.porting.matching import Matching, Pair, Tie
+from tfless.porting.renaming import matching, rename_weights
+from tfless.porting.report import Pairing, PortError, Report
+from tfless.porting.sources import join_attention, list_layers
+from tfless.porting.targets import framework_of, list_targets
+from tfless.tensors.file import TensorFile
+from tfless.tensors.units import counted, some
+from tfless.tools.naming import Patterns, Renames
+
+_MOST_LISTED = 12
+
+
+class Choices(NamedTuple):
+    """The arguments that `port` and `port_back` share."""
+
+    rename: Renames
+    exclude: Patterns
+    by_order: bool
+    strict: bool
+    use_ema: bool
+    forget_bias: float | None
+
+
+class Plan(NamedTuple):
+    pairs: list[Pair]
+    averages: Mapping[str, str]  # With `use_ema`, the key of each weight's moving average.
+    report: Report
+
+
+def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
+    framework = framework_of(model)
+    targets = list_targets(model)
+    inventory = take_inventory(file)
+    shown = {weight.key: weight.name for weight in inventory.weights}
+    try:
+        excluded = matching(inventory.weights, choices.exclude)
+        weights = [weight for weight in inventory.weights if weight.key not in excluded]
+        rename_weights(weights, choices.rename)
+    except Error as error:
+        raise error.about(path=file.path) from None
+    sources = list_layers(weights, choices.forget_bias)
+    if any("attention" in target.rule.converters for target in targets):
+        sources = join_attention(sources, even_flat=True)
+    found = Matching(sources, targets, choices.by_order)
+    position = {target: at for at, target in enumerate(targets)}
+    pairs = sorted(found.pairs, key=lambda pair: position[pair.target])
+
+    used = {key for pair in pairs for key in pair.source.stored_keys()}
+    filled = {parameter.identity for pair in pairs for parameter in pair.target.parameters.values()}
+    counters = {key for source in sources if source.is_optional for key in source.stored_keys()} - used
+    averages = _averages(file, used, choices.use_ema)
+    problems = [*_mismatches(found), *(it for pair in pairs for it in settings.conflicts(pair, framework))]
+    notes = [*inventory.notes, *settings.cautions(pairs, inventory.layers, framework)]
+    if averages and not choices.use_ema:
+        notes.append(
+            f"The source has a moving average (EMA) of {counted(len(averages), 'weight')}. Models are often "
+            "evaluated with those; use_ema=True takes them."
+        )
+        averages = {}
+    if not inventory.is_ordered and any(pair.matched_by == "order" for pair in pairs):
+        notes.append("The source does not record the order of its layers, so by_order went by their names.")
+    report = Report(
+        pairings=list(_pairings(pairs, shown | averages)),
+        unfilled=[
+            parameter.name
+            for target in targets
+            for parameter in target.parameters.values()
+            if not target.is_optional and parameter.identity not in filled
+        ],
+        unused=sorted({weight.key for weight in weights} - used - counters),
+        ignored=sorted({*inventory.ignored, *excluded, *counters} - set(averages.values())),
+        problems=[*(_describe_tie(tie, choices.by_order) for tie in found.ties), *problems],
+        notes=notes,
+    )
+    if found.ties or not pairs or (choices.strict and problems):
+        raise _refusal(report, file.path, can_relax=bool(pairs) and not found.ties)
+    return Plan(pairs, averages, report)
+
+
+def _averages(file: TensorFile, used: set[str], is_wanted: bool) -> dict[str, str]:
+    copies = defaultdict(list)
+    for average, weight in file.roles.averages.items():
+        if weight in used:
+            copies[weight].append(average)
+    if is_wanted and used and not copies:
+        raise InvalidArgumentError("no weight has a moving-average (EMA) copy to use.", path=file.path)
+    for weight, averages in copies.items():
+        if is_wanted and len(averages) > 1:
+            reason = f"it has several moving averages: {some(averages)}. Leave out all but one with tfless.edit."
+            raise InvalidArgumentError(reason, path=file.path, tensor=weight)
+    return {weight: averages[0] for weight, averages in copies.items()}
+
+
+def _pairings(pairs: Sequence[Pair], shown: Mapping[str, str]) -> Iterator[Pairing]:
+    for pair in pairs:
+        for name, parameter in pair.target.parameters.items():
+            value = pair.fit.values[name]
+            sources = tuple(shown[key] for key in value.stored_keys())
+            yield Pairing(parameter.name, parameter.shape, sources, pair.matched_by, value.describe())
+
+
+def _outline(source: SourceLayer) -> str:
+    return f"{source.name} {list(next(iter(source.tensors.values())).shape)}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more
+
+
+def _mismatches(found: Matching) -> Iterator[str]:
+    for source, target, reason in found.clashes:
+        where = f"{target.name or 'the model'} ({type(target.module).__name__})"
+        verb = "has no exact equivalent in" if source.obstacle else "does not fit"
+        yield f"The source's {source.name} {verb} {where}: {reason}."
+    unused = []
+    for source in found.sources:
+        if source.obstacle:
+            yield f"The source's {source.name} has no exact equivalent: {source.obstacle}."
+        else:
+            unused.append(_outline(source))
+    if unused:
+        yield f"No layer of the model takes {_listed(unused)}. Pair them with rename=, or drop them with exclude=."
+    unfilled = [
+        f"{parameter.name} {list(parameter.shape)}"
+        for target in found.targets
+        for parameter in target.parameters.values()
+    ]
+    if unfilled:
+        yield f"Nothing in the source fills {_listed(unfilled)}."
+
+
+def _describe_tie(tie: Tie, by_order: bool) -> str:
+    sources, targets = [source.name for source in tie.sources], [target.name for target in tie.targets]
+    advice = f"Say which is which, as in rename={{{sources[0]!r}: {targets[0]!r}}}"
+    if not by_order:
+        advice += ", or pass by_order=True if they are in the same order"
+    return (
+        f"Several layers fit by kind and shape: the source's {_listed(sources)}; the model's {_listed(targets)}. "
+        f"{advice}."
+    )
+
+
+def _refusal(report: Report, path: str, can_relax: bool) -> PortError:
+    problems = report.problems or ["Neither the source nor the model has weights."]
+    lines = [f"- {problem}" for problem in problems[:_MOST_LISTED]]
+    if len(problems) > _MOST_LISTED:
+        lines.append(f"- And {len(problems) - _MOST_LISTED:,} more, in this error's .report.problems.")
+    if can_relax:
+        lines.append("To port the rest regardless, pass strict=False.")
+    error = PortError("\n".join(["nothing was changed, because:", *lines]), path=path)
+    error.report = report
+    return error

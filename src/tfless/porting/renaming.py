@@ -1,0 +1,115 @@
+"""`rename`, `exclude` and `kinds`: what the user says of a source's weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+from tfless.errors import InvalidArgumentError, InvalidTypeError, did_you_mean
+from tfless.porting.inventory import Weight
+from tfless.tools.naming import Patterns, Renames
+
+
+def matching(weights: list[Weight], patterns: Patterns) -> set[str]:
+    """The keys of the weights in whose key or name one of the patterns is found."""
+    found = set()
+    for text in [patterns] if isinstance(patterns, str | re.Pattern) else patterns or ():
+        pattern = _compile(text)
+        keys = {weight.key for weight in weights if any(map(pattern.search, _all_names(weight)))}
+        if not keys:
+            raise _no_match(pattern, weights)
+        found |= keys
+    return found
+
+
+def rename_weights(weights: list[Weight], rules: Renames) -> None:
+    """Apply the rules in turn.
+
+    A rule that spells whole steps of a name changes only those, so `dense` leaves `dense_1` alone. A run of
+    such rules applies at once, so that two names can swap. Any other rule is a regular expression.
+    """
+    if callable(rules):
+        rules = [rules]
+    literal: dict[str, str] = {}
+    for rule in rules.items() if isinstance(rules, Mapping) else rules or ():
+        if not callable(rule) and not (isinstance(rule, tuple | list) and len(rule) == 2):
+            raise InvalidTypeError("give rename as {old: new}, or as a list of (old, new) pairs.")
+        if not callable(rule) and _is_literal(rule[0], rule[1], weights):
+            literal[rule[0]] = rule[1]
+            continue
+        _replace_steps(weights, literal)
+        literal = {}
+        if callable(rule):
+            _change_scopes(weights, rule)
+        else:
+            _substitute(weights, _compile(rule[0]), rule[1])
+    _replace_steps(weights, literal)
+
+
+def _all_names(weight: Weight) -> list[str]:
+    return [weight.key, *weight.scopes, *(f"{scope}/{weight.leaf}" for scope in weight.scopes)]
+
+
+def _compile(text: object) -> re.Pattern[str]:
+    if not isinstance(text, str | re.Pattern):
+        raise InvalidTypeError(f"give a pattern as a str, not {text!r}.")
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise InvalidArgumentError(f"{text!r} is not a regular expression ({error}).") from None
+
+
+def _no_match(pattern: re.Pattern[str], weights: Iterable[Weight]) -> InvalidArgumentError:
+    names = {weight.scopes[0] or weight.leaf for weight in weights}
+    return InvalidArgumentError(
+        f"the pattern {pattern.pattern!r} matches no layer of the source.{did_you_mean(pattern.pattern, names)}"
+    )
+
+
+def _is_literal(old: object, new: object, weights: list[Weight]) -> bool:
+    if not isinstance(old, str) or not isinstance(new, str) or not old or "\\" in new:
+        return False
+    return any(f"/{old}/" in f"/{scope}/" for weight in weights for scope in weight.scopes)
+
+
+def _replace_steps(weights: list[Weight], literal: Mapping[str, str]) -> None:
+    if literal:
+        longest_first = "|".join(map(re.escape, sorted(literal, key=len, reverse=True)))
+        pattern = re.compile(f"(?<![^/])(?:{longest_first})(?![^/])")
+        _change_scopes(weights, partial(pattern.sub, lambda match: literal[match[0]]))
+
+
+def _change_scopes(weights: list[Weight], change: Callable[[str], str]) -> None:
+    for weight in weights:
+        # A layer that the user has named loses its other name, which might match another layer.
+        changed = [new for scope in weight.scopes if (new := change(scope)) != scope]
+        if not all(isinstance(scope, str) for scope in changed):
+            raise InvalidTypeError("a rename function must return a str.")
+        weight.scopes = [scope.strip("/") for scope in changed] or weight.scopes
+
+
+def _substitute(weights: list[Weight], pattern: re.Pattern[str], new: str) -> None:
+    """On the name of each weight's layer; or, if it is not found there, on the weight's whole name."""
+
+    def change(name: str) -> str:
+        try:
+            return pattern.sub(new, name)
+        except (re.error, IndexError, TypeError) as error:
+            raise InvalidArgumentError(f"{new!r} is not a valid replacement ({error}).") from None
+
+    is_found = False
+    for weight in weights:
+        if any(map(pattern.search, weight.scopes)):
+            _change_scopes([weight], change)
+            is_found = True
+            continue
+        names = [f"{scope}/{weight.leaf}".lstrip("/") for scope in weight.scopes]
+        if name := next(filter(pattern.search, names), None):
+            is_found = True
+            renamed = change(name)
+            if not renamed.endswith(f"/{weight.leaf}"):
+                weight.leaf = renamed.rpartition("/")[2]
+            weight.scopes = [renamed.removesuffix(weight.leaf).strip("/")]
+    if not is_found:
+        raise _no_match(pattern, weights)

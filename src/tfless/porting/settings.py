@@ -1,0 +1,185 @@
+"""What weights cannot fix: settings that live in the model's code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tfless.porting.layers import CONVOLUTIONS, NORMS, RECURRENT
+from tfless.porting.matching import Pair
+from tfless.porting.recurrent import FORGET_BIAS
+from tfless.porting.values import Shifted
+from tfless.tensors.layers import Layer
+from tfless.tensors.units import some
+
+# TensorFlow's fused batch norm raises an epsilon of 1e-5 to 1.001e-5, and Keras's ResNets follow it.
+_EPSILON_TOLERANCE = 2e-3
+_USUAL_ACTIVATIONS = {"activation": "tanh", "recurrent_activation": "sigmoid"}
+_DEFAULT_EPSILON = {"torch": 1e-5, "flax": 1e-6}
+
+
+def conflicts(pair: Pair, framework: str) -> Iterator[str]:
+    """The settings that the source records and the model contradicts, each with what to write."""
+    source, target = pair.source, pair.target
+    where = f"{target.name or 'the model'} ({type(target.module).__name__})"
+    for setting, attribute in target.rule.settings.items():
+        recorded = source.config.get(setting)
+        if setting == "groups" and recorded == -1:  # A group for each channel.
+            recorded = next(iter(pair.fit.values.values())).shape[0]
+        if recorded in (None, [], ()) or not hasattr(target.module, attribute):
+            continue
+        actual = getattr(target.module, attribute)
+        if not _agree(setting, recorded, actual):
+            yield (
+                f"{where} has {attribute}={_shown(actual)}, but the source's {source.name} has "
+                f"{setting}={_shown(recorded)}. Write {attribute}={_as_code(recorded, attribute)}."
+            )
+    if pair.fit.kind in RECURRENT:
+        for setting, usual in _USUAL_ACTIVATIONS.items():
+            recorded = source.config.get(setting, usual)
+            if recorded != usual and setting not in target.rule.settings:
+                yield (
+                    f"{where} has no exact equivalent of the source's {source.name}, which has "
+                    f"{setting}={recorded!r}: it always uses {usual}."
+                )
+    if pair.fit.spare_biases and not (framework == "flax" and pair.fit.kind in RECURRENT):
+        argument = "bias" if framework == "torch" else "use_bias"
+        yield f"{where} has a bias, but the source's {source.name} has none. Write {argument}=False."
+
+
+def _agree(setting: str, recorded: Any, actual: Any) -> bool:
+    if setting == "epsilon":
+        is_number = isinstance(recorded, int | float) and isinstance(actual, int | float)
+        return is_number and math.isclose(recorded, actual, rel_tol=_EPSILON_TOLERANCE)
+    if setting in ("strides", "dilation_rate"):
+        ours, theirs = _per_axis(recorded), _per_axis(actual or 1)
+        return ours == theirs or len({*ours, *theirs}) == 1
+    return bool(recorded == getattr(actual, "__name__", actual))
+
+
+def _per_axis(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return repr(value[0] if len(set(map(repr, value))) == 1 else tuple(value))
+    return str(getattr(value, "__name__", repr(value)))
+
+
+def _as_code(value: Any, attribute: str) -> str:
+    return f"nnx.{value}" if attribute.endswith("_fn") else _shown(value)
+
+
+def cautions(pairs: Sequence[Pair], layers: Sequence[Layer], framework: str) -> Iterator[str]:
+    """What the model's own code must get right, and tfless cannot see."""
+    advice: dict[str, list[str]] = {}
+    for pair in pairs:
+        for text in _layer_cautions(pair, framework):
+            advice.setdefault(text, []).append(pair.target.name)
+    for text, names in advice.items():
+        yield f"{some(names)}: {text}"
+    if framework == "torch":
+        yield from _flatten_cautions(pairs, layers)
+
+
+def _layer_cautions(pair: Pair, framework: str) -> Iterator[str]:
+    config, target, kind = pair.source.config, pair.target, pair.fit.kind
+    if kind in CONVOLUTIONS and framework == "torch":
+        yield from _torch_padding(pair)
+    elif kind in CONVOLUTIONS and isinstance(padding := target.setting("padding", None), str):
+        if (recorded := str(config.get("padding", padding)).upper()) != padding.upper():
+            yield f"the source pads as {recorded!r}, and the model as {padding!r}. Write padding={recorded!r}."
+    if kind in NORMS and "epsilon" not in config:
+        epsilon = target.setting(target.rule.settings.get("epsilon", "eps"), None)
+        if epsilon in (_DEFAULT_EPSILON[framework], _DEFAULT_EPSILON["torch"]):
+            yield (
+                f"the source does not record epsilon, and the model has {epsilon:g}. "
+                "Keras's and slim's default is 1e-3; BERT's is 1e-12."
+            )
+    steps = (step for value in pair.fit.values.values() for step in value.walk())
+    if kind == "lstm" and "forget_bias" not in config and any(isinstance(it, Shifted) for it in steps):
+        yield (
+            f"the source does not record the cell's forget_bias. TensorFlow's default, {FORGET_BIAS:g}, was "
+            "added to the bias; for another, pass forget_bias=."
+        )
+    if config.get("go_backwards") and not pair.source.direction:
+        yield "the source has go_backwards=True, so reverse the input in time."
+
+
+def _torch_padding(pair: Pair) -> Iterator[str]:
+    config, target = pair.source.config, pair.target
+    sizes, strides = target.setting("kernel_size", ()), target.setting("stride", ())
+    dilations = target.setting("dilation", ())
+    if not all(isinstance(it, tuple) and it for it in (sizes, strides, dilations)):
+        return
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(sizes, dilations, strict=True)]
+    padding, recorded = target.setting("padding", ()), config.get("padding")
+    is_padded = padding == "same" or (isinstance(padding, tuple) and any(padding))
+    if recorded == "causal":
+        yield f"the source's padding is causal. Write padding=0, and call F.pad(x, ({spans[0] - 1}, 0)) first."
+    if recorded != "same" and not (recorded is None and is_padded and max(strides) > 1):
+        return
+    shape = config.get("input_shape")
+    lengths: Sequence[Any] = [None] * len(spans)
+    if isinstance(shape, list | tuple) and len(shape) == len(spans) + 2 and pair.fit.kind != "conv_transpose":
+        lengths = shape[2:] if config.get("data_format") == "channels_first" else shape[1:-1]
+    totals = []
+    for span, stride, length in zip(spans, strides, lengths, strict=True):
+        remainder = length % stride if isinstance(length, int) else 0
+        totals.append(max(span - (remainder or stride), 0))
+    before = tuple(total // 2 for total in totals)
+    lead = "the source's SAME padding is" if recorded else "if the source's padding is SAME, it is"
+    if all(total % 2 == 0 for total in totals):
+        if recorded and padding not in ("same", before):
+            yield f"{lead} {_shown(before)} on each side. Write padding={_shown(before)}."
+    elif pair.fit.kind == "conv_transpose":
+        yield f"{lead} uneven. Write padding={_shown(before)} and no output_padding, and drop the last output."
+    elif padding != "same":
+        sides = tuple(side for total in reversed(totals) for side in (total // 2, total - total // 2))
+        when = "" if all(lengths) or max(strides) == 1 else " where the stride divides the input's size"
+        yield f"{lead} uneven{when}. Write padding=0, and call F.pad(x, {sides}) first."
+
+
+def _flatten_cautions(pairs: Sequence[Pair], layers: Sequence[Layer]) -> Iterator[str]:
+    advice = "TensorFlow flattens with channels last, so write x.movedim(1, -1).flatten(1) before it."
+    channels = {
+        pair.target.setting("out_channels", 0)
+        for pair in pairs
+        if pair.fit.kind in CONVOLUTIONS and pair.source.config.get("data_format") != "channels_first"
+    } - {0}
+    if not channels:
+        return
+    flattened = _keys_after_flatten(layers)
+    widths = {pair.target.setting("out_features", 0) for pair in pairs}
+    for pair in pairs:
+        if pair.fit.kind != "dense":
+            continue
+        inputs = pair.target.setting("in_features", 0)
+        if flattened.intersection(pair.source.stored_keys()) or pair.source.config.get("flattened_from"):
+            yield f"{pair.target.name!r} follows a flatten after a convolution. {advice}"
+        elif not _has_weightless(layers) and inputs not in widths | channels:
+            if any(inputs % count == 0 for count in channels):
+                yield f"{pair.target.name!r} seems to follow a flatten after a convolution. {advice}"
+
+
+def _has_weightless(layers: Sequence[Layer]) -> bool:
+    """Whether the file would list a Flatten."""
+    return any(layer.config and not layer.weights for layer in layers)
+
+
+def _keys_after_flatten(layers: Sequence[Layer]) -> set[str]:
+    keys: set[str] = set()
+    is_map = is_flattened = False
+    for layer in layers:
+        if "Conv" in layer.kind:
+            is_map, is_flattened = True, False
+        elif layer.kind.startswith("Global"):
+            is_map = False
+        elif layer.kind == "Flatten" or (layer.kind == "Reshape" and len(layer.config.get("target_shape", ())) == 1):
+            is_map, is_flattened = False, is_map
+        elif layer.kind == "Dense" and is_flattened:
+            keys.update(layer.weights.values())
+            is_flattened = False
+    return keys

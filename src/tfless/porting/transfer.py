@@ -1,0 +1,173 @@
+"""Moving the values into the model: all or nothing, on all cores, and with little memory beside the model's.
+
+Nothing is written until every weight has been read and checked. What that first pass can keep, it keeps. The
+rest is read a second time, in batches that are transposed while they are still in the processor's cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tfless import dtypes
+from tfless.errors import Error
+from tfless.porting.layers import Parameter
+from tfless.porting.report import PortError
+from tfless.porting.values import Misfit, Value, as_permutation
+from tfless.tensors.checksums import PendingChecks
+from tfless.tensors.chunks import cut
+from tfless.tensors.file import TensorFile
+from tfless.tensors.pieces import Array, Region
+from tfless.tensors.regions import take
+from tfless.tensors.threads import gather
+from tfless.tools.cast import Cast
+
+_KEPT_BYTES = 32 << 20
+_BATCH_BYTES = 4 << 20
+_STRIP = 64  # Rows that are transposed together, so that each cache line that is written is filled.
+
+
+class Fill(NamedTuple):
+    parameter: Parameter
+    value: Value
+
+
+class _Task(NamedTuple):
+    fill: Fill
+    region: Region | None  # Of the stored tensor, if the value is only that with its axes permuted.
+
+
+def transfer(file: TensorFile, fills: Sequence[Fill], stand_ins: Mapping[str, str]) -> None:
+    """`stand_ins` has the keys to read in place of others."""
+    mover = _Mover(file, stand_ins)
+    tasks = [task for fill in mover.without_repeats(fills) for task in mover.cut_up(fill)]
+    # A second download would cost more than the memory does.
+    room = math.inf if file.tuning.threads else _KEPT_BYTES
+    is_kept = []
+    for task in tasks:
+        room -= mover.size(task)
+        is_kept.append(room >= 0)
+
+    def check(index: int) -> tuple[Array | None, PendingChecks]:
+        checks = PendingChecks()
+        array = mover.read(tasks[index], checks)
+        return (array if is_kept[index] else None), checks
+
+    checked = gather(check, range(len(tasks)), file.tuning.threads)
+    _settle([checks for _, checks in checked])
+    arrays = [array for array, _ in checked]
+    del checked
+
+    def write(index: int) -> PendingChecks:
+        checks = PendingChecks()
+        array, arrays[index] = arrays[index], None
+        mover.write(tasks[index], mover.read(tasks[index], checks) if array is None else array)
+        return checks
+
+    try:
+        _settle(gather(write, range(len(tasks))))
+    except Error as error:
+        error.reason += " It was sound a moment ago, so the model is now partly filled: port again."
+        raise
+
+
+def _settle(all_checks: Sequence[PendingChecks]) -> None:
+    total = PendingChecks()
+    for checks in all_checks:
+        total.merge(checks)
+    total.settle()
+
+
+class _Mover:
+    def __init__(self, file: TensorFile, stand_ins: Mapping[str, str]) -> None:
+        self._file = file
+        self._stand_ins = stand_ins
+        self._memory: dict[int, Array | None] = {}
+
+    def without_repeats(self, fills: Sequence[Fill]) -> list[Fill]:
+        """Tied parameters are filled once, and only if the source agrees that they are the same."""
+        firsts: dict[int, Fill] = {}
+        for fill in fills:
+            first = firsts.setdefault(fill.parameter.identity, fill)
+            if first.value == fill.value:
+                continue
+            checks = PendingChecks()
+            one, other = (self.read(_Task(it, None), checks) for it in (first, fill))
+            checks.settle()
+            if not np.array_equal(one, other, equal_nan=True):
+                raise PortError(
+                    f"the model ties {first.parameter.name} to {fill.parameter.name}, but the source has "
+                    "different values for them. Untie them, or drop one with exclude=.",
+                    path=self._file.path,
+                )
+        return list(firsts.values())
+
+    def cut_up(self, fill: Fill) -> Iterator[_Task]:
+        memory = self._memory[fill.parameter.identity] = fill.parameter.memory()
+        permutation = as_permutation(fill.value)
+        if memory is not None and permutation:
+            key = self._key(permutation[0])
+            dtype, shape, nbytes = self._file.spec(key)
+            if nbytes > _BATCH_BYTES and dtype.size and self._file.is_splittable(key):
+                for region in cut(shape, _BATCH_BYTES // dtype.size):
+                    yield _Task(fill, region)
+                return
+        yield _Task(fill, None)
+
+    def size(self, task: _Task) -> int:
+        if task.region:
+            return _BATCH_BYTES
+        return sum(self._file.spec(self._key(key)).nbytes for key in task.fill.value.stored_keys())
+
+    def read(self, task: _Task, checks: PendingChecks) -> Array:
+        """The task's values, in the parameter's dtype and axes."""
+        parameter, value = task.fill
+        keys = value.stored_keys()
+        arrays = self._file.read([(self._key(key), task.region) for key in keys], checks)
+        try:
+            array = np.asarray(value.compute(dict(zip(keys, arrays, strict=True))))
+            return convert(array, parameter.dtype, self._file.path, keys[0] if keys else parameter.name)
+        except Misfit as misfit:
+            checks.settle()  # Damage would be the likelier cause.
+            reason = f"it does not fit {parameter.name}: {misfit.reason}."
+            raise PortError(reason, path=self._file.path, tensor=keys[-1]) from None
+
+    def write(self, task: _Task, array: Array) -> None:
+        parameter, value = task.fill
+        memory = self._memory[parameter.identity]
+        if memory is None:
+            parameter.write(array)
+            return
+        if task.region and (permutation := as_permutation(value)):
+            memory = take(memory, [task.region[axis] for axis in permutation[1]])
+        _copy(array, memory)
+
+    def _key(self, key: str) -> str:
+        return self._stand_ins.get(key, key)
+
+
+def convert(array: Array, dtype_name: str, path: str, key: str) -> Array:
+    """The array in another dtype. A value that the dtype cannot hold is an error."""
+    dtype, stored = dtypes.as_dtype(dtype_name), dtypes.from_numpy(array.dtype)
+    if dtype == stored:
+        return array
+    if dtype.is_floating and stored.is_floating:
+        return Cast(dtype, path, key)(array, PendingChecks())
+    if stored.is_object or not np.array_equal(converted := array.astype(dtype.numpy), array):
+        raise Misfit(f"{dtype.name} cannot hold its {stored.name} values")
+    return converted
+
+
+def _copy(array: Array, memory: Array) -> None:
+    if array.ndim < 2 or array.flags.c_contiguous:
+        memory[...] = array
+        return
+    slowest = int(np.argmax(np.abs(array.strides) * (np.array(array.shape) > 1)))
+    if array.ndim > 2:
+        slowest = 1  # A convolution's input channels.
+    source, target = np.moveaxis(array, slowest, 0), np.moveaxis(memory, slowest, 0)
+    for start in range(0, len(source), _STRIP):
+        target[start : start + _STRIP] = source[start : start + _STRIP]
