@@ -6,16 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tfless.errors import DataLossError, Error, MissingFileError, StorageError
+from tfless.errors import DataLossError, Error, MissingFileError
 from tfless.formats.base import Found
 from tfless.formats.foreign import identify
 from tfless.formats.keras import containers
 from tfless.formats.keras.hdf5 import is_hdf5, read_contents
 from tfless.formats.keras.hdf5.contents import Contents
 from tfless.storage.source import Source
+from tfless.tensors.checksums import require_damage
 from tfless.tensors.file import Description, Label
 from tfless.tensors.layers import Layer
-from tfless.tensors.pieces import Piece, Span, Spec
+from tfless.tensors.pieces import BIG_ENDIAN_HOST, Piece, SimplePiece, Span, Spec
 from tfless.tensors.roles import Roles
 from tfless.tensors.stored import StoredFile
 
@@ -32,7 +33,9 @@ class KerasFile(StoredFile):
         self.contents: list[Contents] = []  # One for each HDF5 file.
         self.index: dict[str, list[str]] = {}
         self._specs: dict[str, Spec] = {}
-        self._stored: dict[str, Piece] = {}
+        self._homes: dict[str, Contents] = {}
+        self._crc: int | None = None
+        self._span: Span | None = None
         self._unreadable: dict[str, Error] = {}
         try:
             self._open(found)
@@ -59,6 +62,8 @@ class KerasFile(StoredFile):
             self.format = "Keras archive"
             self.has_checksums = True
             self.package = containers.Archive(main)
+            if self.package.crc is not None:
+                self._crc, self._span = self.package.crc, Span(0, self.package.weights.size, is_zip=True)
         if self.package is None:
             self._add(read_contents(main))
             self.format = "Keras HDF5 file" if self._has_keras_marks() else "HDF5 file"
@@ -92,15 +97,7 @@ class KerasFile(StoredFile):
         self.contents.append(contents)
         self._specs |= contents.specs
         self._unreadable |= contents.unreadable
-        crc = self.package.crc if self.package else None
-        if self.package is None or crc is None:
-            self._stored |= contents.pieces
-            return
-        span = Span(0, self.package.weights.size, is_zip=True)
-        for key, piece in contents.pieces.items():
-            self._stored[key] = Piece(
-                piece.source, piece.offset, piece.size, crc, span, piece.big_endian, piece.decoder
-            )
+        self._homes |= dict.fromkeys(contents.specs, contents)
 
     def _check_index(self) -> None:
         """Keras's index lists groups. transformers' lists variables, whose first step the shards drop."""
@@ -123,7 +120,16 @@ class KerasFile(StoredFile):
         return self._specs.get(name)
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
-        return (self._stored[name],)
+        home = self._homes[name]
+        if name in home.offsets:
+            return (Piece(home.source, home.offsets[name], spec.nbytes, self._crc, self._span),)
+        return (home.pieces[name]._replace(crc=self._crc, span=self._span),)
+
+    def simple_piece(self, name: str) -> SimplePiece | None:
+        home = self._homes.get(name)
+        if home is None or name not in home.offsets or self._span or BIG_ENDIAN_HOST:
+            return None
+        return home.source, home.offsets[name], None, self._specs[name]
 
     def release(self) -> None:
         for contents in self.contents:
@@ -149,9 +155,8 @@ class KerasFile(StoredFile):
         """The values can be listed and read whatever has become of the config."""
         try:
             return self.meaning
-        except StorageError:
-            raise
-        except Error:
+        except Error as error:
+            require_damage(error)
             return None
 
     @cached_property
@@ -189,8 +194,6 @@ class KerasFile(StoredFile):
     def _problems_of_meaning(self) -> list[Error]:
         try:
             self.meaning  # noqa: B018
-        except StorageError:
-            raise
         except Error as error:
-            return [error]
+            return [require_damage(error)]
         return []

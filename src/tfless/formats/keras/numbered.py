@@ -104,9 +104,10 @@ def take_optimizers(root: Folder, specs: Mapping[str, Spec]) -> dict[str, Folder
     for step, folder in list(root.members.items()):
         first = specs.get(folder.variables.get("0", ""))
         counts_steps = first is not None and not first.shape and first.dtype.is_integer
-        if (step == "optimizer" and (
-            counts_steps or "inner_optimizer" in folder.members or not folder.all_keys()
-        )) or (counts_steps and ("optimizer" in step or folder.name.lower().startswith(_OPTIMIZER_NAMES))):
+        if (
+            step == "optimizer"
+            and (counts_steps or "inner_optimizer" in folder.members or not folder.all_keys())
+        ) or (counts_steps and ("optimizer" in step or folder.name.lower().startswith(_OPTIMIZER_NAMES))):
             optimizers[step] = root.members.pop(step)
     return optimizers
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tfless.errors import DataLossError, Error, UnimplementedError
+from tfless.storage.source import Source
 from tfless.tensors.pieces import Piece, Shape, Spec
 
 TEXT_KINDS = ("fixed", "ascii", "utf-8")
@@ -35,10 +36,23 @@ def text_attribute(text: str) -> Attribute:
 
 
 class Contents(ABC):
-    groups: Collection[str]
-    specs: dict[str, Spec]
-    pieces: dict[str, Piece]
-    unreadable: dict[str, Error]  # The datasets that have no Spec, and why.
+    """Each dataset is in `unreadable`, or in `specs` and one of `offsets` and `pieces`."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.groups: set[str] = set()
+        self.specs: dict[str, Spec] = {}
+        self.offsets: dict[str, int] = {}  # Where the values are plain, little-endian and not empty.
+        self.pieces: dict[str, Piece] = {}
+        self.unreadable: dict[str, Error] = {}
+
+    def add(self, path: str, spec: Spec, offset: int, big_endian: bool) -> None:
+        """A dataset whose elements lie one after another."""
+        self.specs[path] = spec
+        if big_endian or not spec.nbytes:
+            self.pieces[path] = Piece(self.source, offset, spec.nbytes, big_endian=big_endian)
+        else:
+            self.offsets[path] = offset
 
     @abstractmethod
     def attributes(self, path: str) -> Mapping[str, Attribute]:

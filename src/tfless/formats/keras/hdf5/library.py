@@ -39,8 +39,7 @@ def require_h5py(reason: str, path: str) -> None:
 class LibraryContents(Contents):
     def __init__(self, source: Source, feature: str) -> None:
         require_h5py(f"the HDF5 file has {feature}, which Keras does not write. Reading it", source.name)
-        self.specs, self.pieces, self.unreadable = {}, {}, {}
-        self._source = source
+        super().__init__(source)
         self._worker = _Worker(source)
         try:
             listing = self._worker.ask(None)[0]
@@ -72,13 +71,13 @@ class LibraryContents(Contents):
         elif shape is None or (0 not in shape and not fields["stored"]):
             self.unreadable[path] = never_written()
         else:
-            spec = self.specs[path] = make_spec(dtype, shape, fields["stored"])
+            spec = make_spec(dtype, shape, fields["stored"])
             if fields["offset"] is None:
-                self.pieces[path] = Piece(self._source, 0, 0, decoder=_Values(self._worker, path))
+                self.specs[path] = spec
+                self.pieces[path] = Piece(self.source, 0, 0, decoder=_Values(self._worker, path))
             else:
-                self._source.require(fields["offset"] + spec.nbytes)
-                big_endian = fields["big_endian"]
-                self.pieces[path] = Piece(self._source, fields["offset"], spec.nbytes, big_endian=big_endian)
+                self.source.require(fields["offset"] + spec.nbytes)
+                self.add(path, spec, fields["offset"], fields["big_endian"])
 
 
 class _Worker:

@@ -7,19 +7,19 @@
     SNOD         count at 6, then from 8 entries: the name's place in the heap, an object's address, a kind
     GCOL         size at 8, then from 16 variable-length strings: index, 6 bytes, length, padded bytes
 
-Nothing here has a checksum, so whatever is stored twice is compared. The walk is breadth first, which lets
-a remote file fetch each level in one round trip.
+Nothing here has a checksum, so whatever is stored twice is compared. A file on disk is walked in the order
+of its addresses; a remote one level by level, so that each takes few round trips.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from struct import Struct
 from typing import NamedTuple
 
-from tfless.errors import Error, ResourceExhaustedError
+from tfless.errors import Error
 from tfless.formats.keras.hdf5 import messages
 from tfless.formats.keras.hdf5.contents import (
     Attribute,
@@ -30,13 +30,11 @@ from tfless.formats.keras.hdf5.contents import (
     never_written,
     unknown_type,
 )
-from tfless.storage.block_cache import BlockCache
+from tfless.formats.keras.hdf5.records import RECORD_BYTES, Records
 from tfless.storage.source import Source
-from tfless.tensors.pieces import Piece, Spec, make_spec
+from tfless.tensors.pieces import Spec, make_spec
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
-# Structure that is read again and again, or spelled into long paths, may come to this many times the file.
-MAX_STRUCTURE_REUSE = 8
 
 _DATASPACE, _LINK_INFO, _DATATYPE, _LINK, _EXTERNAL_FILES, _LAYOUT = 1, 2, 3, 6, 7, 8
 _ATTRIBUTE, _CONTINUATION, _SYMBOL_TABLE, _ATTRIBUTE_INFO = 12, 16, 17, 21
@@ -44,17 +42,26 @@ _CONTIGUOUS, _VIRTUAL = 1, 3
 _SHARED, _SOFT_LINK, _EXTERNAL_LINK = 2, 2, 64
 _NOWHERE = (1 << 64) - 1
 _DATASET_HEADER_BYTES = 272  # As HDF5 first allots it.
+_ONE_LEAF = b"TREE\0\0\1\0"
+_BATCH = 16  # Objects at a time on a disk, so that their members are visited while the pages are at hand.
 
 _superblock = Struct("<8sB4xBB9xQ8xQ16xQ").unpack
 _object_prefix = Struct("<BxH4xI").unpack_from
 _message_prefix = Struct("<HHB").unpack_from
+# The type of an object's first message, and the two addresses that a group's has.
+_first_message = Struct("<B15xH6xQQ").unpack_from
+_continued = Struct("<H6xQQ").unpack_from
 _address = Struct("<Q").unpack_from
 _two_addresses = Struct("<QQ").unpack_from
-_heap_header = Struct("<5s3xQ8xQ").unpack
-_tree_header = Struct("<5sBH24xQQ").unpack
+_heap_header = Struct("<8sQ8xQ").unpack_from
+_tree_header = Struct("<8s24xQQ").unpack_from
 _children_and_keys = Struct("<QQ").iter_unpack
-_symbols_header = Struct("<6sH").unpack
+_symbols_header = Struct("<6sH").unpack_from
 _symbols = Struct("<QQI20x").iter_unpack
+
+# Plain tuples: with thousands of objects, named ones take a third of the time of a listing.
+_Object = tuple[int, str]  # Its address and path.
+_Group = tuple[str, int, int]  # Its path, and the addresses of its B-tree and heap.
 
 
 class _Message(NamedTuple):
@@ -65,23 +72,22 @@ class _Message(NamedTuple):
 
 class Walker(Contents):
     def __init__(self, source: Source) -> None:
-        self.specs, self.pieces, self.unreadable = {}, {}, {}
-        self.groups: set[str] = set()
-        self._source = source
-        self._cache = BlockCache(source)
-        self._budget = MAX_STRUCTURE_REUSE * source.size
+        super().__init__(source)
+        self._records = Records(source)
         self._addresses: dict[str, int] = {}
         self._attributes: dict[str, dict[str, Attribute]] = {}
         self._global_heaps: dict[int, dict[int, bytes]] = {}
-        self._seen: set[int] = set()
+        self._trees: set[int] = set()
         # Datasets of one dtype and shape have the same header but for the values' address. This goes from
-        # that address's place in a header, and the rest of the header, to the Spec and byte order.
-        self._known_headers: dict[int, dict[bytes, tuple[Spec, bool]]] = {}
-        level = [("", self._root_address())]
+        # that address's place in a header, and the rest of the header, to the Spec.
+        self._known_headers: dict[int, dict[bytes, Spec]] = {}
+        pending = [(self._root_address(), "")]
         with self._parsing():
-            while level:
-                self._addresses.update(level)
-                level = self._members(self._visit(level))
+            while pending:
+                count = len(pending) if self._records.is_remote else _BATCH
+                batch = pending[-count:]
+                del pending[-count:]
+                pending += sorted(self._members(self._visit(batch)))
         self._check_extents()
 
     def attributes(self, path: str) -> Mapping[str, Attribute]:
@@ -93,7 +99,7 @@ class Walker(Contents):
         return self._attributes.get(path, {})
 
     def release(self) -> None:
-        self._cache.discard()
+        self._records.release()
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
@@ -102,24 +108,13 @@ class Walker(Contents):
         except (struct.error, IndexError, ValueError) as error:
             if isinstance(error, Error):
                 raise
-            raise damaged("a record is cut short or garbled").about(path=self._source.name) from error
+            raise damaged("a record is cut short or garbled").about(path=self.source.name) from error
         except Error as error:
-            raise error.about(path=self._source.name) from None
-
-    def _read(self, address: int, size: int) -> bytes:
-        self._budget -= size
-        if address + size > self._end:
-            raise damaged("an address points past its end")
-        if self._budget < 0:
-            raise ResourceExhaustedError(
-                f"its groups and names come to more than {MAX_STRUCTURE_REUSE} times the file's size, which "
-                "is the limit. It is probably damaged."
-            )
-        return self._cache.read(address, size)
+            raise error.about(path=self.source.name) from None
 
     def _root_address(self) -> int:
-        self._source.require(96)
-        signature, version, offset_size, length_size, base, end, root = _superblock(self._cache.read(0, 72))
+        self.source.require(96)
+        signature, version, offset_size, length_size, base, end, root = _superblock(self._records.read(0, 72))
         if signature != SIGNATURE:
             raise OutsideSubset("a user block")
         if version in (1, 2, 3):
@@ -128,49 +123,53 @@ class Walker(Contents):
             raise damaged("its superblock is garbled")
         if offset_size != 8 or length_size != 8:
             raise OutsideSubset("short addresses")
-        self._source.require(end)
-        self._end: int = end
+        self.source.require(end)
+        self._records.end = end
         return int(root)
 
     # Objects.
 
-    def _visit(self, level: list[tuple[str, int]]) -> list[tuple[str, int, int]]:
-        """Enter the level's datasets. Returns each group's path, and its B-tree's and heap's addresses."""
-        self._prefetch_headers([address for _, address in level])
+    def _visit(self, objects: list[_Object]) -> list[_Group]:
+        """Enter the datasets, and return the groups."""
+        records, shift, mask = self._records, self._records.shift, self._records.mask
+        if records.is_remote:
+            self._prefetch_objects(objects)
         groups = []
-        read, source, last = self._cache.read, self._source, self._end - _DATASET_HEADER_BYTES
-        for path, address in level:
-            header = read(address, _DATASET_HEADER_BYTES) if address <= last else b""
+        for address, path in objects:
+            self._addresses[path] = address
+            page, start = records[address >> shift], address & mask
+            version, kind, tree, heap = _first_message(page, start)
+            if kind == _CONTINUATION:  # A group's first attribute pushes its symbol table out.
+                kind, tree, heap = _continued(records[tree >> shift], tree & mask)
+            if kind == _SYMBOL_TABLE and version == 1:
+                groups.append((path, tree, heap))
+                continue
+            end = start + _DATASET_HEADER_BYTES
             for place, known in self._known_headers.items():
-                if alike := known.get(header[:place] + header[place + 8 :]):
-                    spec, big_endian = alike
-                    (offset,) = _address(header, place)
+                if spec := known.get(page[start : start + place] + page[start + place + 8 : end]):
+                    (offset,) = _address(page, start + place)
                     if offset != _NOWHERE:
                         self.specs[path] = spec
-                        self.pieces[path] = Piece(source, offset, spec.nbytes, big_endian=big_endian)
+                        self.offsets[path] = offset
                         break
             else:
                 found = self._messages(address)
                 if _SYMBOL_TABLE in found and _LINK_INFO not in found:
-                    self.groups.add(path)
                     groups.append((path, *_two_addresses(found[_SYMBOL_TABLE][2])))
                 else:
-                    self._add_dataset(path, address, header, found)
+                    self._add_dataset(path, address, page[start:end], found)
         return groups
 
-    def _prefetch_headers(self, addresses: list[int]) -> None:
-        if self._source.tuning.threads is None:
-            return
-        self._cache.prefetch((address, _DATASET_HEADER_BYTES) for address in addresses)
-        # A group with attributes starts with a continuation.
-        starts = [self._read(address + 16, 24) for address in addresses]
-        self._cache.prefetch(_two_addresses(start, 8) for start in starts if start[0] == _CONTINUATION)
+    def _prefetch_objects(self, objects: list[_Object]) -> None:
+        self._records.prefetch(address for address, _ in objects)
+        firsts = [_first_message(self._records[address]) for address, _ in objects]
+        self._records.prefetch(rest for _, kind, rest, _ in firsts if kind == _CONTINUATION)
 
     def _messages(
         self, address: int, attributes: list[bytes] | None = None
     ) -> dict[int, tuple[int, int, bytes]]:
         """An object's messages by type, each as the fields of _Message, which is slow to make."""
-        prefix = self._read(address, 16)
+        prefix = self._records.read(address, 16)
         version, count, size = _object_prefix(prefix)
         if version != 1:
             if prefix.startswith(b"OHDR"):
@@ -179,7 +178,7 @@ class Walker(Contents):
         found = {}
         chunks = [(address + 16, size)]
         for start, size in chunks:
-            data = self._read(start, size)
+            data = self._records.read(start, size)
             position = 0
             while position < size:
                 kind, length, flags = _message_prefix(data, position)
@@ -213,90 +212,105 @@ class Walker(Contents):
         if size and offset == _NOWHERE:
             self.unreadable[path] = never_written()
             return
-        self.specs[path] = spec
-        self.pieces[path] = Piece(self._source, offset if size else 0, size, big_endian=element.big_endian)
-        is_whole = header and 16 + _object_prefix(header)[2] == len(header)
-        if (
-            size
-            and is_whole
-            and all(address < start < address + len(header) for start, _, _ in found.values())
-        ):
+        self.add(path, spec, offset if size else 0, element.big_endian)
+        is_whole = 16 + _object_prefix(header)[2] == len(header) == _DATASET_HEADER_BYTES
+        is_inside = all(address < start < address + len(header) for start, _, _ in found.values())
+        if path in self.offsets and is_whole and is_inside:
             place = layout.start + 2 - address
-            known = self._known_headers.setdefault(place, {})
-            known[header[:place] + header[place + 8 :]] = spec, element.big_endian
+            self._known_headers.setdefault(place, {})[header[:place] + header[place + 8 :]] = spec
 
     def _check_extents(self) -> None:
         """A damaged address seldom lands on free space. Two names for one dataset are no damage."""
-        end, previous = 96, 0
-        for offset, size, path in sorted((it.offset, it.size, path) for path, it in self.pieces.items()):
-            if size and self._addresses[path] != previous:
-                if offset < end or offset + size > self._end:
-                    raise damaged(f"the values of {path!r} overlap others, or lie past its end")
-                end, previous = offset + size, self._addresses[path]
+        offsets = self.offsets | {path: piece.offset for path, piece in self.pieces.items() if piece.size}
+        end, previous = 96, ""
+        for path in sorted(offsets, key=offsets.__getitem__):
+            if offsets[path] < end and self._addresses[path] != self._addresses[previous]:
+                raise damaged(f"the values of {path!r} overlap others")
+            end, previous = offsets[path] + self.specs[path].nbytes, path
+        if end > self._records.end:
+            raise damaged(f"the values of {previous!r} lie past its end")
 
     # Groups.
 
-    def _members(self, groups: list[tuple[str, int, int]]) -> list[tuple[str, int]]:
-        """The paths and addresses of all that the groups hold."""
-        self._cache.prefetch((at, 120) for _, tree, heap in groups for at in (tree, heap))
-        # From here on a group is its prefix, its heap's address and size, and a node with its last key.
-        leaves = []
+    def _members(self, groups: list[_Group]) -> list[_Object]:
+        records, shift, mask = self._records, self._records.shift, self._records.mask
+        if records.is_remote:
+            self._prefetch_groups(groups)
+        members: list[_Object] = []
+        spelled = 0
         for path, tree, heap in groups:
-            nodes = self._symbol_nodes(tree)
-            if nodes:
-                signature, size, names = _heap_header(self._read(heap, 32))
-                if signature != b"HEAP\0":
-                    raise damaged(f"the names in {path or '/'!r} are lost")
-                leaves.append((path and path + "/", names, size, nodes))
-        self._cache.prefetch((names, size) for _, names, size, _ in leaves)
-        self._cache.prefetch((node, 328) for *_, nodes in leaves for node, _ in nodes)
-        members: list[tuple[str, int]] = []
-        for prefix, names, size, nodes in leaves:
-            self._add_members(members, prefix, self._read(names, size), nodes)
+            self.groups.add(path)
+            head, node, last = _tree_header(records[tree >> shift], tree & mask)
+            if head == _ONE_LEAF and tree not in self._trees:
+                self._trees.add(tree)
+                nodes = [(node, last)]
+            elif not (nodes := self._symbol_nodes(tree)):
+                continue
+            signature, size, first = _heap_header(records[heap >> shift], heap & mask)
+            if signature != b"HEAP\0\0\0\0":
+                raise damaged(f"the names in {path or '/'!r} are lost")
+            if size <= RECORD_BYTES:
+                names = records[first >> shift][first & mask : (first & mask) + size]
+            else:
+                names = records.read(first, size)
+            prefix, previous, place = path and path + "/", "", None
+            for node, last in nodes:
+                page, start = records[node >> shift], node & mask
+                signature, count = _symbols_header(page, start)
+                symbols = (
+                    page[start + 8 : start + 8 + 40 * count]
+                    if count <= 8
+                    else records.read(node + 8, 40 * count)
+                )
+                for place, address, kind in _symbols(symbols):
+                    name = names[place : names.index(0, place)].decode()
+                    if name <= previous or "/" in name:
+                        raise damaged(f"the names in {path or '/'!r} are garbled")
+                    if kind == _SOFT_LINK and address == _NOWHERE:
+                        raise OutsideSubset("soft links")
+                    previous = name
+                    members.append((address, prefix + name))
+                    spelled += len(name)
+                if place != last or signature != b"SNOD\1\0":
+                    raise damaged(f"some members of {path or '/'!r} are lost")
+                spelled += count * (40 + len(prefix))
+                if spelled > 1 << 16:
+                    records.spend(spelled)
+                    spelled = 0
+        records.spend(spelled)
         return members
+
+    def _prefetch_groups(self, groups: list[_Group]) -> None:
+        records = self._records
+        records.prefetch(address for _, tree, heap in groups for address in (tree, heap))
+        below = [_heap_header(records[heap])[2] for _, _, heap in groups]
+        for _, tree, _ in groups:
+            head, node, _ = _tree_header(records[tree])
+            below += [node] if head == _ONE_LEAF else [node for node, _ in self._children(tree)[1]]
+        records.prefetch(below)
 
     def _symbol_nodes(self, tree: int) -> list[tuple[int, int]]:
         """The SNODs below a B-tree's node, in order, each with the place of its last name in the heap."""
         nodes = [(tree, 0)]
         while True:
-            below, levels = [], set()
+            below = []
             for address, _ in nodes:
-                signature, level, count, child, key = _tree_header(self._read(address, 48))
-                if signature != b"TREE\0" or address in self._seen:
-                    raise damaged(
-                        f"the group at byte {address:,} is garbled, or is its own or another's member"
-                    )
-                self._seen.add(address)
-                levels.add(level)
-                if count == 1:
-                    below.append((child, key))
-                elif count:
-                    below += _children_and_keys(self._read(address + 32, 16 * count))
-            if not below or levels == {0}:
+                if address in self._trees:
+                    raise damaged(f"the group at byte {address:,} is its own member, or a member twice")
+                self._trees.add(address)
+                level, children = self._children(address)
+                below += children
+            self._records.prefetch(address for address, _ in below)
+            if not below or not level:
                 return below
             nodes = below
-            self._cache.prefetch((address, 544) for address, _ in nodes)
 
-    def _add_members(
-        self, members: list[tuple[str, int]], prefix: str, names: bytes, nodes: Collection[tuple[int, int]]
-    ) -> None:
-        previous = b""
-        for node, last in nodes:
-            signature, count = _symbols_header(self._read(node, 8))
-            if signature != b"SNOD\1\0":
-                raise damaged(f"the members of {prefix or '/'!r} are lost")
-            place = None
-            for place, address, kind in _symbols(self._read(node + 8, 40 * count)):
-                name = names[place : names.index(0, place)]
-                if name <= previous or b"/" in name:
-                    raise damaged(f"the names in {prefix or '/'!r} are garbled")
-                if kind == _SOFT_LINK and address == _NOWHERE:
-                    raise OutsideSubset("soft links")
-                previous = name
-                self._budget -= len(prefix) + len(name)
-                members.append((prefix + name.decode(), address))
-            if place != last:
-                raise damaged(f"some members of {prefix or '/'!r} are lost")
+    def _children(self, tree: int) -> tuple[int, list[tuple[int, int]]]:
+        """A B-tree node's level, and its children with their last keys."""
+        signature, level, count = struct.unpack("<5sBH", self._records.read(tree, 8))
+        if signature != b"TREE\0":
+            raise damaged(f"the group at byte {tree:,} is garbled")
+        return level, list(_children_and_keys(self._records.read(tree + 32, 16 * count))) if count else []
 
     # Text.
 
@@ -306,15 +320,14 @@ class Walker(Contents):
         if index not in self._global_heaps[address]:
             raise damaged("an attribute's text is lost")
         text = self._global_heaps[address][index]
-        self._budget -= len(text)
-        self._read(address, 0)  # Only to hold the budget.
+        self._records.spend(len(text))
         return text
 
     def _global_heap(self, address: int) -> dict[int, bytes]:
-        signature, size = struct.unpack("<5s3xQ", self._read(address, 16))
+        signature, size = struct.unpack("<5s3xQ", self._records.read(address, 16))
         if signature != b"GCOL\1":
             raise damaged("an attribute's text is lost")
-        data = self._read(address, size)
+        data = self._records.read(address, size)
         objects = {}
         position = 16
         while position + 16 <= size:
