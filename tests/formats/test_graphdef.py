@@ -10,7 +10,8 @@ from graph.cases import GRAPHS, const, node, parsed, written
 
 import tfless
 from tfless import errors, graph, ops
-from tfless.formats.graphdef import open_constants, recognise
+from tfless.formats.graphdef import recognise
+from tfless.formats.graphdef.constants import Constants
 from tfless.proto.schema import parse
 from tfless.proto.wire import bytes_header
 from tfless.storage.source import BytesSource
@@ -36,7 +37,7 @@ VALUES = {
 
 
 def constants(data, force=True):
-    return open_constants(BytesSource(data, "g.pb"), verify=True, force=force)
+    return Constants(BytesSource(data, "g.pb"), verify=True, force=force)
 
 
 def as_text(data):
@@ -154,10 +155,10 @@ def test_a_file_that_is_cut_off(data, kept, tmp_path):
 @pytest.mark.parametrize(
     ("mangle", "cause"),
     [
-        (lambda data: data.replace(b"\n", b"\r\n"), "mangled.*CRLF"),
+        (lambda data: data.replace(b"\n", b"\r\n"), "as text"),
         (lambda data: data.decode(errors="replace").encode(), "mangled.*UTF-8"),
-        (lambda data: data.decode("latin-1").encode(), "mangled.*UTF-8"),
-        (lambda data: as_text(FROZEN).decode().encode("utf-16"), "UTF-16"),
+        (lambda data: data.decode("latin-1").encode(), "as text"),
+        (lambda data: as_text(FROZEN).decode().encode("utf-16"), "as text"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (lambda data: b"", "empty"),
     ],

@@ -11,9 +11,10 @@ from typing import Any
 from tfless import graph, locate
 from tfless.cli import options
 from tfless.cli.output import FINE, note, say, say_json, say_table
-from tfless.errors import InvalidArgumentError, printable
+from tfless.errors import InvalidArgumentError, UnimplementedError, printable
 from tfless.graph.model import INIT_OP_SIGNATURE
 from tfless.graph.outputs import is_training_graph
+from tfless.tensors.file import Description
 
 _WIDTH = 100
 _MOST_ENDPOINTS = 20
@@ -52,20 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     wants_nodes = args.nodes or args.name or args.op or args.function
-    described = locate.describe(options.location(args, args.path))
-    if described is not None:
+    try:
+        models = load_models(args)
+    except UnimplementedError:  # Perhaps a Keras, Lite or TF.js model.
+        path = options.location(args, args.path)
+        described = locate.describe(path)
+        if described is None:
+            raise
         if wants_nodes or args.tags is not None:
-            raise InvalidArgumentError(
-                "--nodes, its filters and --tags are for TensorFlow's own graphs, which this is not. Leave "
-                "them out.",
-                path=str(options.location(args, args.path)),
-            )
-        if args.json:
-            say_json(described.facts)
-        else:
-            say_lines(described.lines)
+            reason = "--nodes, its filters and --tags are for TensorFlow's own graphs. Leave them out."
+            raise InvalidArgumentError(reason, path=str(path)) from None
+        _say_description(described, str(path), args.json)
         return FINE
-    models = load_models(args)
     if args.json:
         reports = [graph.summarize(model) for model in models]
         for model, report in zip(models, reports, strict=True):
@@ -85,6 +84,13 @@ def run(args: argparse.Namespace) -> int:
         else:
             note("no node matches.")
     return FINE
+
+
+def _say_description(described: Description, path: str, as_json: bool) -> None:
+    if as_json:
+        say_json({"path": path} | described.facts)
+    else:
+        say_lines(described.lines)
 
 
 def _pattern(text: str) -> re.Pattern[str]:

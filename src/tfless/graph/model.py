@@ -10,7 +10,7 @@ from typing import Any, get_args
 from tfless import ops
 from tfless.errors import DataLossError, InvalidArgumentError, InvalidTypeError
 from tfless.formats.graphdef.file import GraphFile, bodies, from_message, read_graph_file
-from tfless.formats.graphdef.sniff import HEAD_BYTES, Kind, sniff
+from tfless.formats.graphdef.sniff import Kind, sniff
 from tfless.graph.nodes import Node, not_among
 from tfless.graph.signatures import Signature, read_signature
 from tfless.locate import find_graph
@@ -219,10 +219,7 @@ def _read(path: Any, storage_options: StorageOptions) -> tuple[GraphFile, Locati
         return path.file, path.place
     if hasattr(path, "as_graph_def"):
         path = path.as_graph_def()
-    # Bytes may also be a path, but that has no line feed: the tag of every message's first field.
-    if isinstance(path, bytearray | memoryview) or (
-        isinstance(path, bytes) and (b"\n" in path or sniff(path[:HEAD_BYTES]))
-    ):
+    if _is_content(path):
         return read_graph_file(BytesSource(bytes(path)), in_place=False), None
     for kind in get_args(Kind):
         if is_message(path, kind):
@@ -230,3 +227,11 @@ def _read(path: Any, storage_options: StorageOptions) -> tuple[GraphFile, Locati
     place = find_graph(path, storage_options)
     with closing(place.open()) as source:
         return read_graph_file(source, in_place=source.size > IN_MEMORY_BYTES), place
+
+
+def _is_content(given: object) -> bool:
+    if isinstance(
+        given, bytes
+    ):  # It may also be a path, but that has no line feed: the tag of a node's name.
+        return b"\n" in given or sniff(BytesSource(given)) is not None
+    return isinstance(given, bytearray | memoryview)

@@ -11,7 +11,7 @@ from tfless.proto.deferred import MARK, Chunk, DeferredTensors, Split, split
 from tfless.proto.schema import Message
 from tfless.proto.tensor import MAX_PROTO_BYTES
 from tfless.storage.location import Location
-from tfless.storage.publish import Publication, refuse_existing
+from tfless.storage.publish import publish_file
 
 TEXT_SUFFIXES = (".pbtxt", ".txt", ".txtpb", ".prototxt", ".textproto")
 
@@ -63,12 +63,7 @@ class MessageWriter:
             reason = f"it is a folder. Name the file in it, such as {target / 'graph.pb'}."
             raise InvalidArgumentError(reason, path=str(target))
         target.require_access()
-        if target.is_file() and not overwrite:
-            raise refuse_existing(target)
-        with Publication(target.parent, target.name) as publication:
-            with publication.stage().create(exclusive=not overwrite) as sink:
-                self.write(sink)
-            publication.commit()
+        publish_file(target, self.write, overwrite=overwrite)
 
     def _binary(self, pieces: Split) -> Iterator[Chunk]:
         for part in pieces.parts:

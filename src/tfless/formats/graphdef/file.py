@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tfless.errors import DataLossError, Error, TruncatedError
 from tfless.formats.foreign import identify
 from tfless.formats.graphdef.outline import Outline
-from tfless.formats.graphdef.sniff import HEAD_BYTES, Kind, sniff, text_damage
+from tfless.formats.graphdef.sniff import Kind, sniff
 from tfless.proto.deferred import DeferredTensors
 from tfless.proto.schema import Message, message_class, parse
 from tfless.proto.text import MAX_NESTING, parse_text, require_text_size
@@ -19,6 +19,8 @@ from tfless.storage.source import Source
 VARIABLE_OPS = frozenset(
     ("Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 )
+
+_AS_TEXT = "Use binary mode: handling a graph as text, as an editor or Git's autocrlf does, also causes this."
 
 
 class GraphFile(NamedTuple):
@@ -58,13 +60,12 @@ def read_in_parts(source: Source) -> Iterator[GraphFile]:
 
 
 def _read(source: Source, in_place: bool, in_parts: bool) -> Iterator[GraphFile]:
-    head = source.head(HEAD_BYTES)
-    form = sniff(head)
+    form = sniff(source)
     try:
         if form is None:
             raise DataLossError(
                 "the file is not a GraphDef, MetaGraph or SavedModel, in binary or text form, or its first "
-                "bytes are damaged."
+                "bytes are damaged, as by being saved or transferred as text."
             )
         if form.is_text:
             yield _parse_text(source, form.kind)
@@ -73,8 +74,8 @@ def _read(source: Source, in_place: bool, in_parts: bool) -> Iterator[GraphFile]
         for message in _parse_binary(source, form.kind, outline, in_parts and form.kind == "GraphDef"):
             yield from_message(form.kind, message, outline)
     except DataLossError as error:
-        # A mangled file's lengths are wrong, so it may look cut off as well.
-        if not (form and form.is_text) and (cause := identify(source) or text_damage(head)):
+        is_text = form is not None and form.is_text
+        if not is_text and (cause := identify(source)):
             raise DataLossError(cause, path=source.name) from None
         raise error.about(path=source.name) from None
     except Error as error:
@@ -123,14 +124,25 @@ def _parse_binary(source: Source, kind: Kind, outline: Outline | None, in_parts:
             yield parse("graph", kind, source.read(0, source.size))
             return
         parts = outline.parts(message_class("graph", kind).DESCRIPTOR)
-        for data in parts if in_parts else [b"".join(parts)]:
+        if not in_parts:
+            yield parse("graph", kind, b"".join(parts))
+            return
+        for data in parts:
             yield parse("graph", kind, memoryview(data))
-    except TruncatedError:
-        raise
     except DataLossError as error:
-        for _ in Scanner(source).fields():  # Raises if the last field is cut off.
-            pass
+        cut = error if isinstance(error, TruncatedError) else _truncation(source)
+        if cut is not None:
+            raise TruncatedError(f"{cut.reason} {_AS_TEXT}") from None
         raise DataLossError(
             f"the file starts as a {kind} but is damaged further on, or nests messages deeper than the limit "
-            f"of {MAX_NESTING}. Fetch it again, in binary mode."
+            f"of {MAX_NESTING}. Fetch it again. {_AS_TEXT}"
         ) from error
+
+
+def _truncation(source: Source) -> TruncatedError | None:
+    try:
+        for _ in Scanner(source).fields():
+            pass
+    except DataLossError as error:
+        return error if isinstance(error, TruncatedError) else None
+    return None
