@@ -132,7 +132,7 @@ def test_what_only_looks_like_an_archive(tmp_path, run):
         tfless.open(tmp_path / "page.tar.gz")
     with pytest.raises(errors.UnimplementedError, match="PyTorch"):
         tfless.open(pack(tmp_path / "t.zip", {"t/data.pkl": b"x"}).rename(tmp_path / "t.pt"))
-    with pytest.raises(errors.EmptyFolderError, match="It has: .notes"):
+    with pytest.raises(errors.EmptyFolderError, match="It has: 'notes"):
         tfless.open(pack(tmp_path / "notes.zip", {"notes.txt": b"x"}))
 
 
@@ -229,6 +229,22 @@ def test_a_bomb_is_refused_before_much_is_unpacked(tmp_path, unpacked, start):
     with pytest.raises(errors.ResourceExhaustedError, match="expands past the limit"):
         tfless.open(tmp_path / "m.tgz")
     assert sum(unpacked[1]) < 20 << 20
+
+
+def test_a_bomb_of_many_modest_members_is_foreseen(tmp_path, unpacked):
+    member = gzip.compress(tar_header(4 << 20) + bytes(4 << 20))
+    (tmp_path / "m.tgz").write_bytes(member * 1000)
+    with pytest.raises(errors.ResourceExhaustedError, match="expands past the limit"):
+        tfless.open(tmp_path / "m.tgz")
+    assert sum(unpacked[1]) < 130 << 20
+
+
+def test_zeros_before_real_data_are_not_taken_for_a_bomb(tmp_path, run):
+    zeros = gzip.compress(tar_header(4 << 20) + bytes(4 << 20)) * 20
+    noise = gzip.compress(tar_header(3 << 20) + os.urandom(3 << 20), 1)
+    path = pack(tmp_path / "m.tgz", contents(run, "a/"))
+    path.write_bytes(zeros + noise + path.read_bytes())
+    assert_same(tfless.load(path / "a"), TENSORS)
 
 
 def test_the_start_of_a_large_download_is_not_taken_for_a_bomb(tmp_path):

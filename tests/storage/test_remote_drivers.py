@@ -26,9 +26,9 @@ def store(request, monkeypatch, tmp_path):
         here = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": server.url, "STORAGE_EMULATOR_HOST": server.url}
         for name, value in (OFFLINE | here).items():
             monkeypatch.setenv(name, value)
-        driver = pytest.importorskip(request.param)
+        pytest.importorskip(request.param)
         if isinstance(server, HubServer):  # It reads the variable once, on import.
-            monkeypatch.setattr(driver.constants, "ENDPOINT", server.url)
+            monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
         server.given = {"storage_options": server.options}
         yield server
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -151,15 +151,16 @@ class _UnpackingIO(SourceIO):
         self.scratch = Scratch(packed.name)
         super().__init__(self.scratch)
         self._packed = packed
-        self._parts: Iterator[bytes] = decompressed(packed, "archive")
+        self._limit = expansion_limit(packed.size)
+        self._parts = decompressed(packed, "archive", self._limit, partial(_expands_too_far, packed))
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= MAX_TAR_RECORD_BYTES:
             raise self._long_record()
         end = self.seek(0, io.SEEK_CUR) + size
-        if end > expansion_limit(self._packed.size):
+        if end > self._limit:
             # A download that stopped early states too much for its size as well, but it soon ends.
-            self._unpack_to(min(4 * self._packed.size + _STEP, expansion_limit(self._packed.size) - _STEP))
+            self._unpack_to(4 * self._packed.size + _STEP)
             raise _expands_too_far(self._packed)
         self._unpack_to(end)
         return super().read(size)

@@ -200,6 +200,10 @@ class ScanIO(io.RawIOBase):
     def __init__(self, source: Source) -> None:
         self._parts = source.scan(0, source.size)
         self._part = memoryview(b"")
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
 
     def readable(self) -> bool:
         return True
@@ -210,6 +214,7 @@ class ScanIO(io.RawIOBase):
         count = min(len(buffer), len(self._part))
         buffer[:count] = self._part[:count]
         self._part = self._part[count:]
+        self._position += count
         return count
 
 

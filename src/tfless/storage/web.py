@@ -314,10 +314,12 @@ def _gunzipped(packed: Scratch) -> Scratch:
     if not is_compressed(packed.head(8)):
         raise errors.StorageError("the server says that it sends gzip, but it does not.", path=packed.name)
     limit = expansion_limit(packed.size)
+
+    def refusal() -> Error:
+        reason = f"the server's gzip stream expands past the limit of {limit:,} bytes. Download it first."
+        return errors.ResourceExhaustedError(reason, path=packed.name)
+
     plain = Scratch(packed.name)
-    for part in decompressed(packed, "server's gzip stream"):
-        if plain.size + len(part) > limit:
-            reason = f"the server's gzip stream expands past the limit of {limit:,} bytes. Download it first."
-            raise errors.ResourceExhaustedError(reason, path=packed.name)
+    for part in decompressed(packed, "server's gzip stream", limit, refusal):
         plain.append(part)
     return plain
