@@ -1,0 +1,72 @@
+"""Targets for TensorFlow Lite and TF.js."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+import tfless
+from tfless import Error
+from tfless.tensors.quantization import dequantized, with_scales
+
+import lite_models
+from lite_models import FLOAT16, INT4, INT8, Number, holding, tensor
+from repair import SEPARATOR
+from support import DATA
+from targets import LARGEST_READ, exercise, target
+
+
+def _ask_about_the_model(path):
+    with tfless.open(path) as file:
+        with suppress(Error):
+            json.dumps(file.describe().facts, allow_nan=False)
+        with_scales(file)
+        wide = dequantized(file)
+        wide.load(name for name, spec in wide.specs().items() if spec.nbytes < LARGEST_READ)
+
+
+def _lite_seeds():
+    for name in ("sparse", "signatures"):
+        yield (DATA / f"lite/{name}.tflite").read_bytes()
+    stored = holding(bytes(range(8)))
+    yield lite_models.model(
+        [
+            tensor("blocks", [2, 4], 1, INT4, lite_models.blocks(1, -1, 2)),
+            tensor("", [2, 2], 1, FLOAT16),
+            tensor("channels", [2, 4], 1, INT8, lite_models.scales([1, 2], [0, 3])),
+        ],
+        [stored],
+        custom_op="ethos-u",
+    )
+    strings = holding(np.int32([2, 16, 17, 19]).tobytes() + b"abc")
+    external = {8: [{0: "model.tflite"}], 9: [{0: Number("I", 1), 3: Number("Q", 8)}]}
+    tensors = [tensor("words", [2], 1, lite_models.STRING), tensor("far", [2], 0, more={10: Number("I", 1)})]
+    yield lite_models.model(tensors, [strings], more=external)
+    yield (DATA / "lite/cnn_int8.tflite").read_bytes()
+
+
+@target(seeds=_lite_seeds)
+def tflite(data):
+    if data[4:8] == b"TFL3":
+        exercise("model.tflite", data)
+        _ask_about_the_model("model.tflite")
+
+
+def _tfjs_seeds():
+    for path in sorted((DATA / "tfjs").glob("*/*.json")):
+        document = json.loads(path.read_text())
+        groups = document if isinstance(document, list) else document["weightsManifest"]
+        for group in list(groups):
+            stored = b"".join((path.parent / name).read_bytes() for name in group["paths"])
+            groups[:] = [group | {"paths": ["a", "b"]}]
+            yield SEPARATOR.join([json.dumps(document, separators=(",", ":")).encode(), stored])
+
+
+@target(seeds=_tfjs_seeds)
+def tfjs(data):
+    text, _, stored = data.partition(SEPARATOR)
+    Path("a").write_bytes(stored[:11])
+    Path("b").write_bytes(stored[11:])
+    exercise("model.json", text)
+    _ask_about_the_model("model.json")
