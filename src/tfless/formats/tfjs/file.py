@@ -11,12 +11,13 @@ from tfless.formats.tfjs.manifest import Weight, read_model
 from tfless.formats.tfjs.shards import weight_offsets
 from tfless.storage.joined import Joined
 from tfless.storage.location import Location
-from tfless.tensors.file import Description
+from tfless.tensors.file import Description, Label
 from tfless.tensors.pieces import Piece, Spec
 from tfless.tensors.roles import Roles
 from tfless.tensors.stored import StoredFile
 
 if TYPE_CHECKING:
+    from tfless.formats.keras.model import Layers
     from tfless.tensors.layers import Layer
 
 
@@ -59,13 +60,21 @@ class TfjsFile(StoredFile):
         return f"stored as {encoding.dtype.name}" if encoding else ""
 
     def layers(self) -> Sequence[Layer]:
+        return () if self._layers is None else self._layers
+
+    def labels(self) -> Mapping[str, Label]:
+        try:
+            return {} if self._layers is None else self._layers.model.labels()
+        except Error:  # The values can be listed whatever has become of the config.
+            return {}
+
+    @cached_property
+    def _layers(self) -> Layers | None:
         from tfless.formats.tfjs.topology import read_layers
 
-        shapes = {
-            key: it.weight.spec.shape for key, it in self._entries.items() if self.roles.of(key) == "weight"
-        }
+        specs = {key: it.weight.spec for key, it in self._entries.items() if not it.weight.is_optimizer_state}
         try:
-            return read_layers(self._model.document, shapes)
+            return read_layers(self._model.document, specs)
         except Error as error:
             raise error.about(path=self.path) from None
 

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfless.formats.sections import section
 from tfless.formats.tfjs.manifest import Model, member
 from tfless.tensors.file import Description
 from tfless.tensors.layers import Layer
-from tfless.tensors.pieces import Shape
+from tfless.tensors.pieces import Spec
 from tfless.tensors.units import counted
 
+if TYPE_CHECKING:
+    from tfless.formats.keras.model import Layers
 
-def read_layers(document: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Sequence[Layer]:
-    return ()
+
+def read_layers(document: Mapping[str, Any], specs: Mapping[str, Spec]) -> Layers | None:
+    """None unless it is a layers model. `specs` has its weights, in the manifest's order."""
+    topology = document.get("modelTopology")
+    # TF.js writes the config itself, and the converter what Keras's file had around it.
+    config = _optional(topology, "model_config", dict) or topology
+    if not _optional(config, "class_name", str):
+        return None
+    from tfless.formats.keras.named import layers_from_config
+
+    generation = 3 if _optional(topology, "keras_version", str).startswith("3.") else 2
+    return layers_from_config(config, {key: key for key in specs}, specs, generation)
 
 
 def describe(model: Model, layers: Sequence[Layer]) -> Description:

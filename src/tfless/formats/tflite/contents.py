@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tfless import dtypes
 from tfless.errors import Error, UnimplementedError
 from tfless.formats.tflite import schema
-from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged
+from tfless.formats.tflite.flatbuffer import Columns, Flatbuffer, as_integers, as_text, damaged
 from tfless.storage.source import Source
 from tfless.tensors.pieces import Spec, make_spec
-
-# Tensors are listed this many at a time: enough to overlap requests, few enough to keep little of the file.
-_BATCH = 512
 
 
 class Constant(NamedTuple):
     subgraph: int
     number: int  # Among the subgraph's tensors.
-    tensor: schema.Tensor
     spec: Spec | Error  # A fault waits for whoever asks for this tensor.
     offset: int  # Of its bytes, unless they are in another file.
     size: int
+    quantization: int  # The position of a table, as is `sparsity`; 0 if it has none.
+    sparsity: int
+    external_buffer: int
 
 
 class OpCode(NamedTuple):
@@ -53,37 +51,52 @@ class Contents:
         self.buffers = reader.links(self.model.buffers)
         self.tensors = [reader.links(subgraph.tensors) for subgraph in self.subgraphs]
         self._specs: dict[tuple[int, bytes], Spec] = {}
-        found: list[tuple[str, Constant]] = []
+        names: list[str] = []
+        constants: list[Constant] = []
         for subgraph, positions in enumerate(self.tensors):
-            for first in range(0, len(positions), _BATCH):
-                found += self._constants(reader, subgraph, first, positions[first : first + _BATCH])
-                reader.forget()
-        self.constants = _named(found)
+            first = 0
+            for tensors in reader.batches(schema.Tensor, positions):
+                batch_names, batch = self._constants(reader, subgraph, first, tensors)
+                names += batch_names
+                constants += batch
+                first += len(tensors)
+        self.constants = _named(names, constants)
 
-    def extent(self, reader: Flatbuffer, buffer: int) -> tuple[int, int]:
-        """The offset and size of a buffer's bytes. Buffer 0 is always empty."""
-        if not buffer:
-            return 0, 0
-        if buffer >= len(self.buffers):
-            raise damaged(f"it uses buffer {buffer:,}, and has only {len(self.buffers):,}")
-        data, offset, size = reader.table(schema.Buffer, self.buffers[buffer])
-        if offset > 1:
-            return offset, size
-        return data + 4, reader.count(data)
+    def extents(self, reader: Flatbuffer, buffers: Sequence[int]) -> dict[int, tuple[int, int]]:
+        """The offset and size of those of these buffers that have bytes. Buffer 0 never has."""
+        buffers = list(filter(None, buffers))
+        if buffers and max(buffers) >= len(self.buffers):
+            raise damaged(f"it uses buffer {max(buffers):,}, and has only {len(self.buffers):,}")
+        tables = reader.columns(schema.Buffer, [self.buffers[number] for number in buffers])
+        vectors = tables["data"]
+        found = {}
+        for number, vector, count, offset, size in zip(
+            buffers, vectors, reader.counts(vectors), tables["offset"], tables["size"], strict=True
+        ):
+            if offset > 1 and size:
+                found[number] = offset, size
+            elif count:
+                found[number] = vector + 4, count
+        return found
 
     def _constants(
-        self, reader: Flatbuffer, subgraph: int, first: int, positions: Sequence[int]
-    ) -> Iterator[tuple[str, Constant]]:
-        tensors = reader.tables_at(schema.Tensor, positions)
-        reader.expect(self.buffers[tensor.buffer] for tensor in tensors if tensor.buffer < len(self.buffers))
-        reader.expect(tensor.name for tensor in tensors)
-        for number, tensor in enumerate(tensors, first):
-            offset, size = self.extent(reader, tensor.buffer)
-            if not size and not tensor.external_buffer:
-                continue
-            key = tensor.type, reader.data(tensor.shape, 4)
+        self, reader: Flatbuffer, subgraph: int, first: int, tensors: Columns
+    ) -> tuple[Iterable[str], list[Constant]]:
+        buffers, external = tensors["buffer"], tensors["external_buffer"]
+        extents = self.extents(reader, buffers)
+        indexes = [index for index, buffer in enumerate(buffers) if buffer in extents or external[index]]
+        chosen = tensors.only(indexes)
+        keys = zip(chosen["type"], reader.data_of(chosen["shape"], 4), strict=True)
+        constants = []
+        for index, key, quantization, sparsity in zip(
+            indexes, keys, chosen["quantization"], chosen["sparsity"], strict=True
+        ):
+            offset, size = extents.get(buffers[index], (0, 0))
             spec = self._specs.get(key) or self._spec(key, size)
-            yield reader.text(tensor.name), Constant(subgraph, number, tensor, spec, offset, size)
+            constants.append(
+                Constant(subgraph, first + index, spec, offset, size, quantization, sparsity, external[index])
+            )
+        return map(as_text, reader.data_of(chosen["name"])), constants
 
     def _spec(self, key: tuple[int, bytes], size: int) -> Spec | Error:
         code, dims = key
@@ -91,7 +104,7 @@ class Contents:
         if name is None or name in ("resource", "variant"):
             return UnimplementedError(f"tfless cannot read a constant of type {name or code}. Leave it out.")
         try:
-            spec = make_spec(dtypes.BY_NAME[name], struct.unpack(f"<{len(dims) // 4}i", dims), size)
+            spec = make_spec(dtypes.BY_NAME[name], as_integers(dims), size)
         except Error as error:
             return error
         if not spec.dtype.is_object:
@@ -107,11 +120,11 @@ def _op_code(reader: Flatbuffer, code: schema.OperatorCode) -> OpCode:
     return OpCode(name, code.version, is_custom=False)
 
 
-def _named(found: Sequence[tuple[str, Constant]]) -> dict[str, Constant]:
+def _named(names: Sequence[str], found: Sequence[Constant]) -> dict[str, Constant]:
     """The first constant of each name keeps it. Others, and those with none, get their place in the model."""
     constants: dict[str, Constant] = {}
     others = []
-    for name, constant in found:
+    for name, constant in zip(names, found, strict=True):
         if name and name not in constants:
             constants[name] = constant
         else:

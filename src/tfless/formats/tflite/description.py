@@ -58,13 +58,11 @@ class _Model:
 
     def metadata(self) -> dict[str, tuple[int, int]]:
         """The offset and size of each entry."""
-        entries = self.reader.tables(schema.Metadata, self._contents.model.metadata)
         found = {}
-        for entry in entries:
-            offset, size = found[self.reader.text(entry.name)] = self._contents.extent(
-                self.reader, entry.buffer
-            )
-            self.reader.read(offset + size, 0)
+        for entry in self.reader.tables(schema.Metadata, self._contents.model.metadata):
+            offset, size = self._contents.extents(self.reader, [entry.buffer]).get(entry.buffer, (0, 0))
+            self.reader.read(offset + size, 0)  # Raises if it is cut off.
+            found[self.reader.text(entry.name)] = offset, size
         return found
 
     def runtime_version(self, metadata: dict[str, tuple[int, int]]) -> str | None:

@@ -18,7 +18,7 @@ from tfless.formats.tflite.roles import bookkeeping, weight_name
 from tfless.storage.location import Location
 from tfless.storage.source import Source
 from tfless.tensors.file import Description
-from tfless.tensors.pieces import Array, Piece, Spec
+from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Piece, SimplePiece, Spec
 from tfless.tensors.roles import Roles
 from tfless.tensors.stored import StoredFile
 
@@ -76,13 +76,13 @@ class LiteFile(StoredFile):
         spec, constant = self.spec(name), self._constants[name]
         # Training leaves ranges on float tensors too, and they change nothing.
         is_narrow_float = spec.dtype.is_floating and spec.dtype.size == 1
-        if not constant.tensor.quantization or not (spec.dtype.is_integer or is_narrow_float):
+        if not constant.quantization or not (spec.dtype.is_integer or is_narrow_float):
             return None
         from tfless.formats.tflite.scales import read_quantization
 
         with self._explained(name):
             reader, read_constant = Flatbuffer(self._source), partial(self._read_numbers, constant.subgraph)
-            return read_quantization(reader, constant.tensor.quantization, spec.shape, read_constant)
+            return read_quantization(reader, constant.quantization, spec.shape, read_constant)
 
     def is_widened_to_run(self, name: str) -> bool:
         return name in self._operators.dequantized
@@ -157,7 +157,7 @@ class LiteFile(StoredFile):
         source, offset, size = self._stored(constant)
         if offset + size > source.size:
             raise past_end(source.size, offset + size).about(path=source.name)
-        if constant.tensor.sparsity:
+        if constant.sparsity:
             if self._sparse_bytes > max(FREE_SPARSE_BYTES, MAX_SPARSE_EXPANSION * self._contents.size):
                 raise ResourceExhaustedError(
                     f"the model's sparse tensors would take {self._sparse_bytes:,} bytes as dense arrays, "
@@ -168,20 +168,30 @@ class LiteFile(StoredFile):
                 f"the tensor has {size:,} bytes, and its dtype and shape take {_dense_size(spec):,}"
             )
 
+    def simple_piece(self, name: str) -> SimplePiece | None:
+        constant = self._constants.get(name)
+        if constant is None or constant.sparsity or isinstance(spec := constant.spec, Error):
+            return None
+        if spec.dtype.is_object or spec.dtype.name in schema.PACKED_BITS or BIG_ENDIAN_HOST:
+            return None
+        if not 0 < spec.nbytes <= constant.size <= self._contents.size - constant.offset:
+            return None
+        return self._source, constant.offset, None, spec
+
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
         constant = self._constants[name]
         source, offset, size = self._stored(constant)
         is_packed = spec.dtype.name in schema.PACKED_BITS
-        if not (constant.tensor.sparsity or is_packed or spec.dtype.is_object):
+        if not (constant.sparsity or is_packed or spec.dtype.is_object):
             return (Piece(source, offset, spec.nbytes),)
         from tfless.formats.tflite.decoders import Packed, Sparse, Strings
 
-        if constant.tensor.sparsity:
+        if constant.sparsity:
             if is_packed or spec.dtype.is_object:
                 raise UnimplementedError(
                     f"tfless cannot read a sparse {spec.dtype.name} tensor. Leave it out."
                 )
-            return (Piece(source, offset, size, decoder=Sparse(self._source, constant.tensor.sparsity)),)
+            return (Piece(source, offset, size, decoder=Sparse(self._source, constant.sparsity)),)
         if is_packed:
             return (Piece(source, offset, _dense_size(spec), decoder=Packed()),)
         return (Piece(source, offset, size, decoder=Strings()),)
@@ -189,7 +199,7 @@ class LiteFile(StoredFile):
     def _stored(self, constant: Constant) -> _Stored:
         if constant.size:
             return _Stored(self._source, constant.offset, constant.size)
-        stored = self._external.get(constant.tensor.external_buffer)
+        stored = self._external.get(constant.external_buffer)
         if stored is None:
             raise damaged("the tensor is in an external buffer that the model does not list")
         if isinstance(stored, Error):
@@ -220,7 +230,7 @@ class LiteFile(StoredFile):
 
     @cached_property
     def _sparse_bytes(self) -> int:
-        specs = (constant.spec for constant in self._constants.values() if constant.tensor.sparsity)
+        specs = (constant.spec for constant in self._constants.values() if constant.sparsity)
         return sum(spec.nbytes for spec in specs if isinstance(spec, Spec))
 
     @property

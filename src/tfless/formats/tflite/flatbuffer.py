@@ -11,7 +11,8 @@ A field that holds a table or vector is a uint32 distance forward from the field
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tfless.errors import DataLossError, TruncatedError
@@ -23,30 +24,69 @@ MAX_STRUCTURE_EXPANSION = 8
 
 LINK = ">"  # A field's code, beside `struct`'s: the position of a table or vector; 0 if absent.
 UNUSED = "-"
-_UINT32 = struct.Struct("<I").unpack
-_INT32 = struct.Struct("<i").unpack
-_USUAL_BYTES = 256  # Enough for a table and what follows it closely, or for a name.
+_UINT32 = struct.Struct("<I").unpack_from
+_INT32 = struct.Struct("<i").unpack_from
+_FIELDS = {code: struct.Struct("<" + code.replace(LINK, "I")) for code in "bBiIQ" + LINK}
+_LOCAL_PAGE_BITS, _REMOTE_PAGE_BITS = 14, 12
+_BATCH = 256  # Tables read at a time: enough to overlap requests, few enough to keep little of the file.
+_KEPT_PAGES = 2 * _BATCH
+# A page runs this far into the next, so that a table or a name that starts in it nearly always ends in it.
+_OVERLAP = 256
 
 Kind = TypeVar("Kind", bound=NamedTuple)
-_FORMATS: dict[type, str] = {}
+_CODES: dict[type, str] = {}
 
 
 def table(codes: str) -> Callable[[type[Kind]], type[Kind]]:
     """Declare a NamedTuple to be a table's first fields, with their defaults. `codes` has one for each."""
 
     def declare(kind: type[Kind]) -> type[Kind]:
-        _FORMATS[kind] = codes
+        _CODES[kind] = codes
         return kind
 
     return declare
 
 
 class _Layout(NamedTuple):
-    """What a vtable says. Many tables share one, so it is worked out once."""
+    """What a vtable says. Many tables share one, so it is checked once."""
 
-    fields: struct.Struct  # Those that are present, in stored order.
-    places: list[tuple[int, int]]  # For each, its number and, if it is a link, its offset.
-    defaults: list[Any]
+    offsets: tuple[int, ...]
+    size: int
+
+
+# Bytes that hold a table, where it starts in them and in the file, and its fields' offsets. A model may have
+# 100,000 of these, and named fields would add a third to listing it.
+_Located = tuple[bytes, int, int, tuple[int, ...]]
+
+
+class Columns:
+    """Many tables of one kind, read a field at a time: several times faster than a table at a time."""
+
+    def __init__(self, kind: type[Any], tables: list[_Located]) -> None:
+        self._kind = kind
+        self._tables = tables
+
+    def __getitem__(self, field: str) -> list[int]:
+        number = self._kind._fields.index(field)
+        code, default = _CODES[self._kind][number], self._kind._field_defaults[field]
+        if code == UNUSED:
+            return [default] * len(self._tables)
+        unpack = _FIELDS[code].unpack_from
+        if code == LINK:
+            return [
+                position + offset + unpack(data, at + offset)[0] if (offset := offsets[number]) else 0
+                for data, at, position, offsets in self._tables
+            ]
+        return [
+            unpack(data, at + offset)[0] if (offset := offsets[number]) else default
+            for data, at, _, offsets in self._tables
+        ]
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def only(self, indexes: Iterable[int]) -> Columns:
+        return Columns(self._kind, [self._tables[index] for index in indexes])
 
 
 class Flatbuffer:
@@ -54,9 +94,11 @@ class Flatbuffer:
 
     def __init__(self, source: Source) -> None:
         self.size = source.size
-        self._cache = BlockCache(source)
-        self._is_remote = source.tuning.threads is not None
-        self._layouts: dict[tuple[type, int], _Layout] = {}
+        self._remote = None if source.tuning.threads is None else BlockCache(source)
+        self._source = self._remote or source
+        self._page_bits = _REMOTE_PAGE_BITS if self._remote else _LOCAL_PAGE_BITS
+        self._pages: dict[int, bytes] = {}
+        self._layouts: dict[type, dict[int, _Layout]] = defaultdict(dict)
         self._allowance = MAX_STRUCTURE_EXPANSION * self.size
 
     def root(self, kind: type[Kind]) -> Kind:
@@ -64,23 +106,30 @@ class Flatbuffer:
 
     def table(self, kind: type[Kind], position: int) -> Kind:
         """An absent table has every default."""
+        values = list(kind._field_defaults.values())
         if not position:
-            return kind._make(kind._field_defaults.values())
-        vtable = position - _INT32(self.read(position, 4))[0]
-        fields, places, defaults = self._layouts.get((kind, vtable)) or self._layout(kind, vtable)
-        values = defaults.copy()
-        for (number, link), value in zip(
-            places, fields.unpack(self.read(position, fields.size)), strict=True
-        ):
-            values[number] = position + link + value if link else value
+            return kind._make(values)
+        [(data, at, _, offsets)] = self._locate(kind, [position])
+        for number, (code, offset) in enumerate(zip(_CODES[kind], offsets, strict=True)):
+            if offset:
+                (value,) = _FIELDS[code].unpack_from(data, at + offset)
+                values[number] = position + offset + value if code == LINK else value
         return kind._make(values)
 
     def tables(self, kind: type[Kind], vector: int) -> list[Kind]:
-        return self.tables_at(kind, self.links(vector))
+        found: list[Kind] = []
+        for columns in self.batches(kind, self.links(vector)):
+            found += map(kind._make, zip(*(columns[field] for field in kind._fields), strict=True))
+        return found
 
-    def tables_at(self, kind: type[Kind], positions: Sequence[int]) -> list[Kind]:
-        self.expect(positions)
-        return [self.table(kind, position) for position in positions]
+    def batches(self, kind: type[Any], positions: Sequence[int]) -> Iterator[Columns]:
+        for first in range(0, len(positions), _BATCH):
+            yield self.columns(kind, positions[first : first + _BATCH])
+
+    def columns(self, kind: type[Any], positions: Sequence[int]) -> Columns:
+        """For no more tables than are in a batch, as it keeps their pages in memory."""
+        self._expect(positions)
+        return Columns(kind, self._locate(kind, positions))
 
     def links(self, vector: int) -> list[int]:
         """The positions of a vector's tables."""
@@ -93,36 +142,75 @@ class Flatbuffer:
         return struct.unpack(f"<{len(data) // width}{code}", data)
 
     def text(self, vector: int) -> str:
-        return self.data(vector).decode(errors="backslashreplace")
+        return as_text(self.data(vector))
 
     def data(self, vector: int, width: int = 1) -> bytes:
-        if not vector:
-            return b""
-        size = self.count(vector) * width
-        data = self.read(vector + 4, size)
-        self._allowance -= size
-        if self._allowance < 0:
-            raise damaged(f"its tables add up to over {MAX_STRUCTURE_EXPANSION} times its size")
-        return data
+        return self.data_of([vector], width)[0]
+
+    def data_of(self, vectors: Sequence[int], width: int = 1) -> list[bytes]:
+        """The elements of each vector, which are `width` bytes long. An absent one is empty."""
+        pages, bits, found = self._pages, self._page_bits, []
+        mask = (1 << bits) - 1
+        for vector, count in zip(vectors, self.counts(vectors), strict=True):
+            size = count * width
+            start = (vector & mask) + 4
+            data = pages.get(vector >> bits, b"")[start : start + size]
+            found.append(data if len(data) == size else self.read(vector + 4, size))
+            self._allowance -= size
+            if self._allowance < 0:
+                raise damaged(f"its tables add up to over {MAX_STRUCTURE_EXPANSION} times its size")
+        return found
 
     def count(self, vector: int) -> int:
-        count: int = _UINT32(self.read(vector, 4))[0] if vector else 0
-        return count
+        return self.counts([vector])[0]
+
+    def counts(self, vectors: Sequence[int]) -> list[int]:
+        self._expect(vectors)
+        pages, bits = self._pages, self._page_bits
+        mask = (1 << bits) - 1
+        return [
+            _UINT32(pages.get(vector >> bits) or self._page(vector >> bits), vector & mask)[0]
+            if vector
+            else 0
+            for vector in vectors
+        ]
 
     def read(self, position: int, size: int) -> bytes:
         if position + size > self.size:
             raise past_end(self.size, position + size)
-        return self._cache.read(position, size)
+        return self._source.read(position, size)
 
-    def expect(self, positions: Iterable[int]) -> None:
-        """Say what is read next, so that a remote file's scattered parts come side by side."""
-        if self._is_remote:
-            self._cache.prefetch((position, _USUAL_BYTES) for position in positions if position)
+    def _expect(self, positions: Sequence[int]) -> None:
+        """Check that 4 bytes are at each, and fetch a remote file's scattered parts side by side."""
+        if positions and max(positions) + 4 > self.size:
+            raise past_end(self.size, max(positions) + 4)
+        if self._remote and len(positions) > 1:
+            bits = self._page_bits
+            numbers = {position >> bits for position in positions}
+            self._remote.prefetch((number << bits, (1 << bits) + _OVERLAP) for number in numbers)
 
-    def forget(self) -> None:
-        """Let go of bytes that are cheap to read again."""
-        if not self._is_remote:
-            self._cache.discard()
+    def _page(self, number: int) -> bytes:
+        if len(self._pages) >= _KEPT_PAGES:
+            self._pages.clear()
+        start = number << self._page_bits
+        size = min((1 << self._page_bits) + _OVERLAP, self.size - start)
+        page = self._pages[number] = self._source.read(start, size)
+        return page
+
+    def _locate(self, kind: type[Any], positions: Sequence[int]) -> list[_Located]:
+        pages, bits, layouts, found = self._pages, self._page_bits, self._layouts[kind], []
+        mask = (1 << bits) - 1
+        last = self.size - 4
+        for position in positions:
+            if position > last:
+                raise past_end(self.size, position + 4)
+            data, at = pages.get(position >> bits) or self._page(position >> bits), position & mask
+            vtable = position - _INT32(data, at)[0]
+            offsets, size = layouts.get(vtable) or self._layout(kind, vtable)
+            if at + size > len(data):
+                data, at = self.read(position, size), 0
+            found.append((data, at, position, offsets))
+        return found
 
     def _layout(self, kind: type[Any], vtable: int) -> _Layout:
         if vtable < 0:
@@ -130,22 +218,25 @@ class Flatbuffer:
         size, table_size = struct.unpack("<HH", self.read(vtable, 4))
         if size < 4 or size % 2:
             raise damaged(f"the layout of a table, at byte {vtable:,}, has an impossible size")
-        count = min(size // 2 - 2, len(_FORMATS[kind]))
-        offsets = struct.unpack(f"<{count}H", self.read(vtable + 4, 2 * count))
-        codes, places, end = "<4x", [], 4
-        for offset, number in sorted(zip(offsets, range(count), strict=True)):
-            code = _FORMATS[kind][number]
-            if not offset or code == UNUSED:
-                continue
-            if offset < end:
-                raise damaged(f"in the layout at byte {vtable:,}, a table's fields overlap")
-            codes += f"{offset - end}x{'I' if code == LINK else code}"
-            places.append((number, offset if code == LINK else 0))
-            end = struct.calcsize(codes)
-        if end > table_size:
-            raise damaged(f"in the layout at byte {vtable:,}, a field lies outside its table")
-        layout = self._layouts[kind, vtable] = _Layout(struct.Struct(codes), places, list(kind()))
+        codes = _CODES[kind]
+        count = min(size // 2 - 2, len(codes))
+        offsets, end = [0] * len(codes), 4
+        for number, offset in enumerate(struct.unpack(f"<{count}H", self.read(vtable + 4, 2 * count))):
+            if offset and codes[number] != UNUSED:
+                offsets[number] = offset
+                end = max(end, offset + _FIELDS[codes[number]].size)
+                if offset < 4 or end > table_size:
+                    raise damaged(f"in the layout at byte {vtable:,}, a field lies outside its table")
+        layout = self._layouts[kind][vtable] = _Layout(tuple(offsets), end)
         return layout
+
+
+def as_integers(data: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(data) // 4}i", data)
+
+
+def as_text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
 
 
 def damaged(finding: str) -> DataLossError:

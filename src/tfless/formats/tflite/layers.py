@@ -9,7 +9,7 @@ from typing import Any
 
 from tfless.formats.tflite import schema
 from tfless.formats.tflite.contents import Contents
-from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged
+from tfless.formats.tflite.flatbuffer import Flatbuffer, as_integers, damaged
 from tfless.formats.tflite.operators import OMITTED, Op, Operators, Use, is_unpacking
 from tfless.formats.tflite.roles import weight_name
 from tfless.tensors.layers import Layer
@@ -43,10 +43,12 @@ class _Subgraph:
         self._prefix = f"subgraph_{number}/" if number else ""
         self._ops = operators.by_subgraph[number]
         self._keys = operators.keys[number]
-        tensors = reader.tables_at(schema.Tensor, contents.tensors[number])
-        self._shapes: dict[int, Shape] = {OMITTED: ()}
-        for index, tensor in enumerate(tensors):
-            self._shapes[index] = reader.numbers("i", tensor.shape)[: MAX_RANK + 1]
+        shapes: list[bytes] = []
+        for tensors in reader.batches(schema.Tensor, contents.tensors[number]):
+            shapes += reader.data_of(tensors["shape"], 4)
+        # Longer shapes are damage, and would make each op that uses one costly.
+        self._shapes = {index: as_integers(dims)[: MAX_RANK + 1] for index, dims in enumerate(shapes)}
+        self._shapes[OMITTED] = ()
         self._unflattened: dict[int, Shape] = {}  # The shape that a tensor had before it was only reshaped.
 
     def layers(self, roles: Roles) -> Iterator[Layer]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tfless.formats.tflite import schema
 from tfless.formats.tflite.contents import Contents, OpCode
-from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged
+from tfless.formats.tflite.flatbuffer import Flatbuffer, as_integers, damaged
 from tfless.storage.source import Source
 
 OMITTED = -1  # In place of an optional input.
@@ -67,18 +67,21 @@ class Operators:
 
 
 def is_unpacking(op: Op, keys: Mapping[int, str]) -> bool:
-    return op.code.name in _UNPACKING and len(op.inputs) == len(op.outputs) == 1 and op.inputs[0] in keys
+    if op.code.name not in _UNPACKING or len(op.inputs) != 1 or len(op.outputs) != 1:
+        return False
+    return op.inputs[0] in keys and op.outputs[0] != OMITTED
 
 
 def _ops(reader: Flatbuffer, contents: Contents, subgraph: int) -> list[Op]:
-    count = len(contents.tensors[subgraph])
-    ops = []
-    for operator in reader.tables(schema.Operator, contents.subgraphs[subgraph].operators):
-        if operator.opcode_index >= len(contents.op_codes):
-            raise damaged(f"op {len(ops):,} of subgraph {subgraph} is of a kind that the model does not list")
-        inputs, outputs = reader.numbers("i", operator.inputs), reader.numbers("i", operator.outputs)
-        for number in inputs + outputs:
-            if not OMITTED <= number < count:
-                raise damaged(f"op {len(ops):,} of subgraph {subgraph} uses a tensor that does not exist")
-        ops.append(Op(contents.op_codes[operator.opcode_index], inputs, outputs, operator.builtin_options))
+    ops: list[Op] = []
+    for batch in reader.batches(schema.Operator, reader.links(contents.subgraphs[subgraph].operators)):
+        kinds = batch["opcode_index"]
+        if max(kinds) >= len(contents.op_codes):
+            raise damaged(f"an op of subgraph {subgraph} is of a kind that the model does not list")
+        inputs, outputs = reader.data_of(batch["inputs"], 4), reader.data_of(batch["outputs"], 4)
+        used = as_integers(b"".join(inputs + outputs))
+        if used and not OMITTED <= min(used) <= max(used) < len(contents.tensors[subgraph]):
+            raise damaged(f"an op of subgraph {subgraph} uses a tensor that does not exist")
+        codes = [contents.op_codes[kind] for kind in kinds]
+        ops += map(Op, codes, map(as_integers, inputs), map(as_integers, outputs), batch["builtin_options"])
     return ops

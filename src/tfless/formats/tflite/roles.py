@@ -49,7 +49,7 @@ def bookkeeping(reader: Flatbuffer, contents: Contents, operators: Operators) ->
     for key, constant in contents.constants.items():
         if not isinstance(constant.spec, Spec) or not constant.spec.dtype.is_integer:
             continue
-        parameters = reader.table(schema.QuantizationParameters, constant.tensor.quantization)
+        parameters = reader.table(schema.QuantizationParameters, constant.quantization)
         if parameters.details_type == schema.BLOCKWISE:
             details = reader.table(schema.BlockwiseQuantization, parameters.details)
             keys = operators.keys[constant.subgraph]

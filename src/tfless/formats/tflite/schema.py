@@ -1,7 +1,5 @@
 """The parts of TensorFlow Lite's schema that tfless reads, under the schema's own names."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tfless.formats.tflite.flatbuffer import table
