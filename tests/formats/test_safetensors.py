@@ -2,6 +2,7 @@ import json
 import os
 import struct
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
@@ -36,6 +37,36 @@ def test_verify_admits_that_there_are_no_checksums(tmp_path, cli):
         tfless.load(path)
     os.truncate(path, 10_000)
     assert "follow the last tensor" in cli("verify", path).out
+
+
+@pytest.mark.parametrize(("stored", "written"), [(None, "pt"), ("np", "pt"), ("flax", "flax")])
+def test_the_format_is_one_that_transformers_reads(tmp_path, stored, written):
+    metadata = {"by": "me"} | ({"format": stored} if stored else {})
+    safetensors.numpy.save_file(TENSORS, tmp_path / "a.safetensors", metadata=metadata)
+    tfless.convert(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+    assert safetensors.safe_open(tmp_path / "b.safetensors", "np").metadata() == {
+        "by": "me",
+        "format": written,
+    }
+
+
+def test_float4_is_packed_across_chunks(tmp_path):
+    codes = np.random.default_rng(0).integers(0, 16, (2, 1_000_001), np.uint8)
+    tfless.save(tmp_path / "a.safetensors", {"w": codes.view(ml_dtypes.float4_e2m1fn)})
+    ((_, found),) = safetensors.deserialize((tmp_path / "a.safetensors").read_bytes())
+    assert (found["dtype"], found["shape"]) == ("F4", [2, 1_000_001])
+    assert found["data"] == (codes.ravel()[0::2] | codes.ravel()[1::2] << 4).tobytes()
+    assert np.array_equal(tfless.load(tmp_path / "a.safetensors")["w"].view(np.uint8), codes)
+    with pytest.raises(errors.UnimplementedError, match=r"'w'.*in pairs"):
+        tfless.save(tmp_path / "b.safetensors", {"w": codes[0].view(ml_dtypes.float4_e2m1fn)})
+
+
+def test_float6_is_listed_and_sound_but_not_decoded(tmp_path):
+    text = json.dumps({"a": entry("F6_E2M3", offsets=(0, 3))}).encode()
+    (tmp_path / "a.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + bytes(3))
+    assert tfless.verify(tmp_path / "a.safetensors").ok
+    with pytest.raises(errors.UnimplementedError, match=r"'a'.*6-bit"):
+        tfless.load(tmp_path / "a.safetensors")
 
 
 def entry(dtype="U8", shape=(4,), offsets=(0, 4)):

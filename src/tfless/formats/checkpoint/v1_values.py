@@ -15,7 +15,7 @@ from tfless.formats.checkpoint.string_regions import Run, SeekingDecoder
 from tfless.formats.checkpoint.table import Values
 from tfless.proto.schema import parse
 from tfless.proto.tensor import VALUE_FIELDS, to_array
-from tfless.proto.wire import BYTES, Scanner, bytes_header
+from tfless.proto.wire import BYTES, Field, Scanner, bytes_header
 from tfless.storage.source import Source
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape
 
@@ -45,12 +45,13 @@ def locate_values(values: Values, part: Slice, dtype: DType, name: bytes, extent
         if len(usual) + size == end - start and values.source.read(start, len(usual)) == usual:
             return piece(end - size, end)
     scanner = Scanner(values.source, buffer_size=512)
-    inner_start, inner_end = start, end
+    message = Field(0, BYTES, start, end, 0)
     for number in (_DATA, _TENSOR):
-        found = _payloads(scanner, number, inner_start, inner_end)
+        found = scanner.payloads(message, number)
         if len(found) > 1:
             return piece(start, end, _MergingDecoder())
-        inner_start, inner_end = (found[0].start, found[0].stop) if found else (end, end)
+        message = found[0] if found else message._replace(start=message.end)
+    inner_start, inner_end = message.start, message.end
     if dtype is dtypes.STRING:
         return piece(inner_start, inner_end, _StringDecoder())
     first = next(scanner.fields(inner_start, inner_end), None)
@@ -74,11 +75,6 @@ def _usual_prefix(name: bytes, extents: bytes, number: int, size: int) -> bytes:
     )
     inner = b"".join(fields)
     return bytes_header(_DATA, len(inner) + size) + inner
-
-
-def _payloads(scanner: Scanner, number: int, start: int, end: int) -> list[range]:
-    fields = scanner.fields(start, end)
-    return [range(it.start, it.end) for it in fields if it.number == number and it.wire_type == BYTES]
 
 
 def _wrong_count(stored: int, wanted: int) -> DataLossError:
@@ -122,11 +118,10 @@ class _MergingDecoder(_MessageDecoder):
 
     def _message(self, stored: Source) -> bytes:
         scanner = Scanner(stored)
-        return b"".join(
-            scanner.read(tensor.start, tensor.stop)
-            for data in _payloads(scanner, _DATA, 0, stored.size)
-            for tensor in _payloads(scanner, _TENSOR, data.start, data.stop)
-        )
+        message = scanner.whole()
+        for number in (_DATA, _TENSOR):
+            scanner, message = scanner.merged(scanner.payloads(message, number))
+        return scanner.read(message.start, message.end)
 
 
 class _StringDecoder(SeekingDecoder[range]):
