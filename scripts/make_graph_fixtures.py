@@ -1,10 +1,12 @@
 """Have TensorFlow write the models in tests/data/graphs.
 
-Run it once with the Python of each of TensorFlow 1.15, 2.4, 2.13 and 2.22; each writes its own models.
+Run it once with the Python of each of TensorFlow 1.15, 2.4, 2.13 and 2.22; each writes its own models, or
+only those that are named as arguments.
 """
 
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -94,6 +96,59 @@ def with_optimizer(make):
     return write
 
 
+def with_probe(build):
+    """`build` fills a module and returns a function that is true if the model works: the signature `probe`."""
+
+    def write(folder):
+        module = tf.Module()
+        holds = build(module)
+        module.probe = tf.function(lambda: {"ok": tf.reduce_all(holds())}, input_signature=[])
+        tf.saved_model.save(module, folder, signatures={"probe": module.probe})
+
+    return write
+
+
+def case(module):
+    """Each branch, and an index on either side of the range, which takes the last."""
+    module.w = tf.Variable(10.0)
+    branches = [lambda: module.w + 1, lambda: module.w + 2, lambda: module.w + 3]
+
+    def holds():
+        results = [tf.switch_case(tf.constant(index), branches) for index in (0, 1, 2, 3, -1)]
+        return tf.equal(results, [11.0, 12.0, 13.0, 13.0, 13.0])
+
+    return holds
+
+
+def mutable_table(module):
+    from tensorflow.python.ops.lookup_ops import MutableHashTable
+
+    module.table = MutableHashTable(tf.string, tf.int64, default_value=-1)
+    module.table.insert(["alpha"], tf.constant([7], tf.int64))
+    return lambda: tf.equal(module.table.lookup(tf.constant(["alpha"])), 7)
+
+
+def nchw_batch_norm(module):
+    """As Keras 2's LayerNormalization calls it."""
+    module.x = tf.Variable(np.arange(6, dtype=np.float32).reshape(1, 2, 3, 1))
+
+    def holds():
+        y, mean, _ = tf.compat.v1.nn.fused_batch_norm(module.x, [1.0, 2.0], [0.0, 0.0], data_format="NCHW")
+        results = tf.concat([tf.reshape(y, [-1]), mean], 0)
+        return tf.abs(results - [-1.224, 0.0, 1.224, -2.448, 0.0, 2.448, 1.0, 4.0]) < 0.01
+
+    return holds
+
+
+def grouped_conv(module):
+    module.x = tf.Variable(tf.ones([1, 2, 2, 4]))
+    return lambda: tf.equal(tf.nn.conv2d(module.x, tf.ones([1, 1, 2, 2]), 1, "SAME"), 2.0)
+
+
+def with_default(default):
+    return with_function(lambda x, weights=default: x * weights, tf.TensorSpec([2, 3]))
+
+
 def extension_type(folder):
     class Masked(tf.experimental.ExtensionType):
         __name__ = "example.Masked"
@@ -136,6 +191,11 @@ def models():
             "tf2": tf2_model,
             "keras2-slots": with_optimizer(lambda: tf.keras.optimizers.Adam()),
             "keras2-no-slots": with_optimizer(lambda: tf.keras.optimizers.SGD()),
+            "tf1-optimizer": with_optimizer(lambda: tf.compat.v1.train.AdamOptimizer()),
+            "case": with_probe(case),
+            "mutable-table": with_probe(mutable_table),
+            "nchw-batch-norm": with_probe(nchw_batch_norm),
+            "grouped-conv": with_probe(grouped_conv),
         },
         "2.13": {
             "keras2-new-optimizer": with_optimizer(lambda: tf.keras.optimizers.Adam()),
@@ -151,6 +211,9 @@ def models():
             ),
             "new-attribute": with_function(lambda x: tf.raw_ops.MatMul(a=x, b=x, grad_a=True), matrix),
             "new-dtype": with_function(lambda x: x + x, tf.TensorSpec([2], tf.uint64)),
+            "new-mutable-table": with_probe(mutable_table),
+            "array-default": with_default(WEIGHTS),
+            "tensor-default": lambda folder: with_default(tf.constant(WEIGHTS))(folder),
         },
     }[".".join(tf.__version__.split(".")[:2])]
 
@@ -160,5 +223,7 @@ if __name__ == "__main__":
         os.chdir(scratch)  # The asset's path is stored, so keep it relative.
         Path("words.txt").write_text("alpha\nbeta\n")
         for name, write in models().items():
+            if sys.argv[1:] and name not in sys.argv[1:]:
+                continue
             shutil.rmtree(GRAPHS / name, ignore_errors=True)
             write(str(GRAPHS / name))

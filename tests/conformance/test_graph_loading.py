@@ -16,12 +16,10 @@ each_judge = pytest.mark.parametrize(("release", "name"), judge.JUDGES.items())
 @each_judge
 def test_the_committed_verdicts_are_tensorflows(release, name, tmp_path):
     paths = cases.made_to_fail(tmp_path) | cases.fixtures() | cases.corpus()
-    found, errors = judge.verdicts(name, paths)
+    found, answers = judge.verdicts(name, paths)
     committed = recorded.read()
     assert found == release
-    assert {
-        model: error for model, error in errors.items() if (error is None) != committed[model][release]
-    } == {}
+    assert {key: (mark, error) for key, (mark, error) in answers.items() if mark != committed[key][release]} == {}
 
 
 # Imports in batches, each in a process of its own, because some shape functions crash.

@@ -106,8 +106,9 @@ def _placed(nodes, place):
         "branch": [C, node("call", "If", "c", Tcond=FLOAT, **branches, **no_types)],
         "nested": [node("call", "outer")],
     }[place]
-    functions = [_function("inner", nodes)] * (place != "top")
-    functions += [_function("outer", [node("call", "inner")])] * (place == "nested")
+    functions = [] if place == "top" else [_function("inner", nodes)]
+    if place == "nested":
+        functions.append(_function("outer", [node("call", "inner")]))
     text = graph_text([node("anchor", "NoOp"), *top], f"library {{ {' '.join(functions)} }}")
     return parse_text("graph", "GraphDef", text.encode())
 
@@ -117,12 +118,17 @@ def _write_graph(path, graph, versions="producer: 27"):
     path.write_bytes(graph.SerializeToString())
 
 
-def edited_copy(base, path, edit):
-    """Copy a fixture SavedModel, and call `edit` on each of its MetaGraphs."""
+def _read_saved_model(folder):
+    return parse("graph", "SavedModel", (folder / "saved_model.pb").read_bytes())
+
+
+def edited_copy(base, path, *edits):
+    """Copy a fixture SavedModel, and call each edit on each of its MetaGraphs."""
     shutil.copytree(GRAPHS / base, path)
-    model = parse("graph", "SavedModel", (path / "saved_model.pb").read_bytes())
+    model = _read_saved_model(path)
     for meta in model.meta_graphs:
-        edit(meta)
+        for edit in edits:
+            edit(meta)
     (path / "saved_model.pb").write_bytes(model.SerializeToString(deterministic=True))
     return path
 
@@ -141,7 +147,7 @@ def _with_versions(text):
 
 
 def _replacing_variables(base, path, source):
-    edited_copy(base, path, lambda meta: None)
+    edited_copy(base, path)
     shutil.rmtree(path / "variables")
     if source:
         shutil.copytree(GRAPHS / source / "variables", path / "variables")
@@ -168,6 +174,159 @@ def _retype_variable(meta):
     for saved in meta.object_graph_def.nodes:
         if saved.HasField("variable"):
             saved.variable.dtype = "DT_DOUBLE"
+
+
+def _collecting(key, text):
+    def edit(meta):
+        meta.collection_def[key].CopyFrom(parse_text("graph", "CollectionDef", text.encode()))
+
+    return edit
+
+
+def _collecting_item(key, kind, text):
+    item = parse_text("graph", kind, text.encode()).SerializeToString()
+    return lambda meta: meta.collection_def[key].bytes_list.value.append(item)
+
+
+def _setting(find, field, value):
+    return lambda meta: setattr(find(meta), field, value)
+
+
+def _saver(meta):
+    return meta.saver_def
+
+
+def _output(meta):
+    return meta.signature_def["serving_default"].outputs["y"]
+
+
+def _set_up_op(meta):
+    return meta.signature_def["__saved_model_init_op"].outputs["__saved_model_init_op"]
+
+
+def _forget_input(meta):
+    _output(meta).name = _output(meta).name or "y:0"
+    meta.signature_def["serving_default"].inputs.pop("x", None)
+
+
+# What surrounds a graph. Each edit is made to a TF1 and a TF2 SavedModel, and to a MetaGraph.
+SURROUNDINGS = {
+    "sound": lambda meta: None,
+    "collected-nothing": _collecting("train_op", 'node_list { value: "Adam" }'),
+    "collected-output": _collecting("losses", 'node_list { value: "anchor:0" }'),
+    "collected-op": _collecting("train_op", 'node_list { value: "anchor" }'),
+    "collection-of-no-kind": _collecting("losses", ""),
+    "unbound-inputs": _collecting("unbound_inputs", 'bytes_list { value: "$unbound_inputs_x" }'),
+    "lost-variable": _collecting_item("model_variables", "VariableDef", 'variable_name: "gone:0"'),
+    "lost-cond": _collecting_item("cond_context", "CondContextDef", 'pred_name: "gone:0"'),
+    "lost-loop": _collecting_item("while_context", "WhileContextDef", 'pivot_name: "gone:0"'),
+    "lost-queue": _collecting_item("queue_runners", "QueueRunnerDef", 'queue_name: "gone"'),
+    "unreadable-item": _collecting("model_variables", 'bytes_list { value: "\\377" }'),
+    "two-set-up-ops": _collecting("legacy_init_op", 'node_list { value: ["anchor", "anchor"] }'),
+    "lost-set-up-op": _setting(_set_up_op, "name", "gone"),
+    "no-save-tensor": _setting(_saver, "save_tensor_name", ""),
+    "lost-save-tensor": _setting(_saver, "save_tensor_name", "gone:0"),
+    "no-restore-op": _setting(_saver, "restore_op_name", ""),
+    "lost-restore-op": _setting(_saver, "restore_op_name", "gone"),
+    "lost-file-name": _setting(_saver, "filename_tensor_name", "gone:0"),
+    "lost-output": _setting(_output, "name", "gone:0"),
+    "unfed-placeholder": _forget_input,
+}
+
+
+def _object(kind):
+    return lambda meta: next(saved for saved in meta.object_graph_def.nodes if saved.HasField(kind))
+
+
+def _traces(meta):
+    traces = meta.object_graph_def.concrete_functions
+    return [traces[name] for name in sorted(traces)]
+
+
+def _annotating(text):
+    """A value that the loader decodes, and then has no use for."""
+
+    def edit(meta):
+        fields = _object("function")(meta).function.function_spec.fullargspec.named_tuple_value.values
+        annotations = next(pair.value for pair in fields if pair.key == "annotations")
+        annotations.dict_value.fields["x"].CopyFrom(parse_text("graph", "StructuredValue", text.encode()))
+
+    return edit
+
+
+def _adding_object(text):
+    return lambda meta: meta.object_graph_def.nodes.append(parse_text("graph", "SavedObject", text.encode()))
+
+
+SCALAR = "dtype: DT_FLOAT tensor_shape {} float_val: 1"
+
+# The Python objects of a TF2 SavedModel.
+OBJECTS = {
+    "array": _annotating(f"numpy_value {{ {SCALAR} }}"),
+    "tensor": _annotating(f"tensor_value {{ {SCALAR} }}"),
+    "bounded-spec": _annotating(
+        f"bounded_tensor_spec_value {{ dtype: DT_FLOAT minimum {{ {SCALAR} }} maximum {{ {SCALAR} }} }}"
+    ),
+    "empty-value": _annotating(""),
+    "unknown-type": _annotating(
+        'type_spec_value { type_spec_class: 275837168 type_spec_class_name: "_TFPTypeSpec" }'
+    ),
+    "no-kind": _adding_object(""),
+    "lost-constant": _adding_object('constant { operation: "gone" }'),
+    "lost-asset": _adding_object("asset { asset_file_def_index: 5 }"),
+    "lost-trace": _adding_object('bare_concrete_function { concrete_function_name: "gone" }'),
+    "lost-child": _adding_object('user_object {} children { node_id: 999 local_name: "gone" }'),
+    "lost-capture": lambda meta: _traces(meta)[0].bound_inputs.append(999),
+    "unknown-class": _adding_object('user_object { identifier: "unheard_of" }'),
+}
+
+
+def _in_restore_function(nodes):
+    """Both loaders see such a fault, although only the session runs that function."""
+
+    def edit(meta):
+        (inner,) = _placed(nodes, "uncalled").library.function
+        restore = next(each for each in meta.graph_def.library.function if "restore" in each.signature.name)
+        restore.node_def.extend(inner.node_def)
+
+    return edit
+
+
+# Faults of a function as a whole.
+FUNCTIONS = {
+    "lost-result": lambda function: function.signature.output_arg.add(name="out", type="DT_FLOAT"),
+    "lost-effect": lambda function: function.signature.control_output.append("gone"),
+    "recursive": lambda function: function.node_def.add(name="again", op="inner"),
+}
+
+
+def _write_functions(path):
+    for name, edit in FUNCTIONS.items():
+        for place in ("uncalled", "called"):
+            if (name, place) == ("recursive", "called"):
+                continue  # Shape inference would never end.
+            graph = _placed([], place)
+            edit(graph.library.function[0])
+            for base in ("tf1", "tf2"):
+                edited_copy(base, path(base, "function", place, name), _adding(graph))
+
+
+def _write_surroundings(path):
+    anchored = _adding(_placed([], "top"))
+    for name, edit in SURROUNDINGS.items():
+        for base in ("tf1", "tf2"):
+            edited_copy(base, path(base, "surroundings", name), anchored, edit)
+        meta = _read_saved_model(GRAPHS / "tf1").meta_graphs[1]
+        anchored(meta)
+        edit(meta)
+        written(path("meta", "surroundings", name), meta)
+    for name, edit in OBJECTS.items():
+        edited_copy("tf2", path("tf2", "objects", name), edit)
+    for fault in ("new-attr", "new-dtype", "bad-string", "deprecated-op"):
+        edited_copy("tf2", path("tf2", "restoring", fault), _in_restore_function(FAULTS[fault]))
+    folder = path("tf1", "files", "only-a-graph")
+    folder.mkdir()
+    shutil.copy(GRAPHS / "frozen.pb", folder / "saved_model.pb")
 
 
 def made_to_fail(folder):
@@ -201,16 +360,18 @@ def made_to_fail(folder):
         _replacing_variables(base, path(base, "files", "no-variables"), None)
         _replacing_variables(base, path(base, "files", "other-variables"), other)
         for name, lost in (("no-shard", "variables/*.data-*"), ("no-asset", "assets/*")):
-            next(edited_copy(base, path(base, "files", name), lambda meta: None).glob(lost)).unlink()
+            next(edited_copy(base, path(base, "files", name)).glob(lost)).unlink()
     _replacing_variables("keras2-no-slots", path("tf2", "files", "fewer-variables"), "tf2")
     _replacing_variables("newest", path("tf2", "files", "more-variables"), "keras2-no-slots")
     edited_copy("tf1", path("tf1", "files", "other-shape"), _restore_table_into_w)
     table = _adding(_placed(TABLE, "top"))
     for name in ("table", "table-without-asset"):
-        edited_copy("tf1", path("tf1", "files", name), lambda meta: (table(meta), _initialize_table(meta)))
+        edited_copy("tf1", path("tf1", "files", name), table, _initialize_table)
     (paths["tf1/files/table-without-asset"] / "assets/words.txt").unlink()
     edited_copy("tf2", path("tf2", "files", "other-shape"), _reshape_variable)
     edited_copy("tf2", path("tf2", "files", "other-dtype"), _retype_variable)
+    _write_functions(path)
+    _write_surroundings(path)
     return paths
 
 

@@ -1,11 +1,14 @@
-"""Real TensorFlow's verdict on models: None if one loads, else the error."""
+"""Real TensorFlow's verdict on models, from each loader."""
 
 from support import ask_judge
 
 JUDGES = {"1.15": "TF115", "2.4": "TF24", "2.13": "TF213", "2.22": "TF"}
 
+LOADS, REFUSED, MISBEHAVES = ".", "X", "!"
+
 _SCRIPT = """
-import logging, os
+import json, logging, os, sys
+sys.modules["tf_keras"] = None  # The verdict is plain TensorFlow's.
 import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf import saved_model_pb2
@@ -13,6 +16,17 @@ from tensorflow.core.protobuf import saved_model_pb2
 logging.disable(logging.CRITICAL)
 v1 = getattr(tf.compat, "v1", tf)
 v1.enable_eager_execution()
+
+class Misbehaves(Exception):
+    pass
+
+def probe(run):
+    try:
+        holds = bool(run())
+    except Exception as error:
+        raise Misbehaves(error)
+    if not holds:
+        raise Misbehaves("a wrong result")
 
 def read(path, message):
     with open(path, "rb") as file:
@@ -30,45 +44,68 @@ def has_objects(meta):
         return meta.HasField("object_graph_def")
     return any(field.field_number == 7 for field in meta.UnknownFields())
 
-def load_saved_model(folder):
-    name = next(name for name in os.listdir(folder) if name.startswith("saved_model.pb"))
-    metas = read(os.path.join(folder, name), saved_model_pb2.SavedModel()).meta_graphs
-    if has_objects(metas[0]):
-        return v1.saved_model.load_v2(folder)
-    for meta in metas:
-        with v1.Session(graph=tf.Graph()) as session:
-            v1.saved_model.loader.load(session, list(meta.meta_info_def.tags), folder, clear_devices=True)
+def load_in_session(folder, meta):
+    with v1.Session(graph=tf.Graph()) as session:
+        v1.saved_model.loader.load(session, list(meta.meta_info_def.tags), folder, clear_devices=True)
+        if "probe" in meta.signature_def:
+            probe(lambda: session.run(meta.signature_def["probe"].outputs["ok"].name))
 
-def load(path):
+def load_in_python(folder, meta):
+    if tf.__version__.startswith("1.") and not has_objects(meta):
+        return load_in_session(folder, meta)  # There, this is what tf.saved_model.load is.
+    model = v1.saved_model.load_v2(folder, list(meta.meta_info_def.tags))
+    if "probe" in meta.signature_def:
+        probe(lambda: model.signatures["probe"]()["ok"])
+
+def load(path, loader):
     if os.path.isdir(path):
-        return load_saved_model(path)
+        name = next(name for name in os.listdir(path) if name.startswith("saved_model.pb"))
+        metas = read(os.path.join(path, name), saved_model_pb2.SavedModel()).meta_graphs
+        assert metas
+        for meta in metas:
+            (load_in_python if loader == "python" else load_in_session)(path, meta)
+        return
     with tf.Graph().as_default():
         if "meta" in os.path.basename(path):
-            meta = read(path, v1.MetaGraphDef())
-            tf.import_graph_def(meta.graph_def, name="", producer_op_list=meta.meta_info_def.stripped_op_list)
+            v1.train.import_meta_graph(read(path, v1.MetaGraphDef()), clear_devices=True)
         else:
             tf.import_graph_def(read(path, v1.GraphDef()), name="")
 
-def verdict(path):
-    # In a process of its own: some of these crash TensorFlow.
+def verdict(path, loader):
+    try:
+        load(path, loader)
+    except Exception as error:
+        mark = "!" if isinstance(error, Misbehaves) else "X"
+        return mark, (type(error).__name__ + ": " + str(error))[:2000]
+    return ".", ""
+
+# In a child process, which is replaced when a model crashes it.
+verdicts = []
+while len(verdicts) < len(given):
     reader, writer = os.pipe()
     child = os.fork()
     if not child:
-        try:
-            load(path)
-        except Exception as error:
-            os.write(writer, (type(error).__name__ + ": " + str(error))[:2000].encode())
+        with open(writer, "w") as pipe:
+            for path, loader in given[len(verdicts):]:
+                print(json.dumps(verdict(path, loader)), file=pipe, flush=True)
         os._exit(0)
     os.close(writer)
-    with open(reader, errors="replace") as pipe:
-        error = pipe.read()
-    return "crash" if os.waitpid(child, 0)[1] else error or None
-
-answer = tf.__version__, {name: verdict(path) for name, path in given.items()}
+    with open(reader) as pipe:
+        verdicts += map(json.loads, pipe)
+    if os.waitpid(child, 0)[1]:
+        verdicts.append(("X", "crash"))
+answer = tf.__version__, verdicts
 """
 
 
 def verdicts(judge, paths):
-    """The judge's minor release, and its verdict on each path."""
-    version, answers = ask_judge(judge, _SCRIPT, {name: str(path) for name, path in paths.items()})
-    return ".".join(version.split(".")[:2]), answers
+    """The judge's minor release, and {(name, loader): (mark, error)}.
+
+    A file that is not a SavedModel has one loader, filed under "python". A model misbehaves if it loads, and
+    its signature `probe` then fails or is false.
+    """
+    questions = [(name, "python") for name in paths]
+    questions += [(name, "session") for name in paths if paths[name].is_dir()]
+    given = [(str(paths[name]), loader) for name, loader in questions]
+    version, answers = ask_judge(judge, _SCRIPT, given, {"TF_ENABLE_ONEDNN_OPTS": "0"})
+    return ".".join(version.split(".")[:2]), dict(zip(questions, answers, strict=True))

@@ -1,35 +1,51 @@
-"""TensorFlow's committed verdicts: for each model, a "." (loads) or an "X" (refused) for each release."""
+"""TensorFlow's committed verdicts: for each model and loader, one of the judge's marks for each release."""
 
 import json
 
 from graph.cases import GRAPHS
+from graph.judge import LOADS, MISBEHAVES, REFUSED
 
 from tfless import graph, ops
 
 VERDICTS = GRAPHS / "verdicts.json"
+UNKNOWN = "?"
 
 
 def read():
-    """{model: {release: whether it loads}}"""
+    """{(model, loader): {release: mark}}"""
     stored = json.loads(VERDICTS.read_text(encoding="utf-8"))
     releases = stored["releases"].split()
-    return {
-        name: {release: mark == "." for release, mark in zip(releases, marks, strict=True) if mark != "?"}
-        for name, marks in stored["models"].items()
-    }
+    verdicts = {}
+    for key, marks in stored["models"].items():
+        name, loader = key.rsplit(" ", 1)
+        pairs = zip(releases, marks, strict=True)
+        verdicts[name, loader] = {release: mark for release, mark in pairs if mark != UNKNOWN}
+    return verdicts
 
 
 def write(verdicts):
-    releases = [release for release in ops.releases() if any(release in row for row in verdicts.values())]
-    marks = {True: ".", False: "X", None: "?"}
-    models = {
-        name: "".join(marks[row.get(release)] for release in releases) for name, row in verdicts.items()
-    }
-    text = json.dumps({"releases": " ".join(releases), "models": dict(sorted(models.items()))}, indent=1)
+    releases = ops.releases()
+    models = {}
+    for (name, loader), row in sorted(verdicts.items()):
+        models[f"{name} {loader}"] = "".join(row.get(release, UNKNOWN) for release in releases)
+    text = json.dumps({"releases": " ".join(releases), "models": models}, indent=1)
     VERDICTS.write_text(text + "\n", encoding="utf-8", newline="\n")
 
 
-def disagreements(path, verdicts):
-    """The releases on which tfless differs from `verdicts`. A model loads if each of its tag sets does."""
-    ours = set.intersection(*(set(graph.compatible_releases(model)) for model in graph.load_all(path)))
-    return [release for release, loads in verdicts.items() if loads != (release in ours)]
+def our_marks(models, loader):
+    """What tfless expects of each release. A file loads if each of its tag sets does."""
+    marks = dict.fromkeys(ops.releases(), LOADS)
+    for model in models:
+        for problem, releases, _ in graph.findings(model, loader=loader):
+            for release in releases:
+                if problem.effect == "stops loading":
+                    marks[release] = REFUSED
+                elif problem.effect in ("fails when run", "wrong results") and "probe" in model.signatures:
+                    marks[release] = MISBEHAVES if marks[release] == LOADS else marks[release]
+    return marks
+
+
+def disagreements(models, loader, marks):
+    """The releases on which tfless differs from `marks`."""
+    ours = our_marks(models, loader)
+    return [release for release, mark in marks.items() if mark != ours[release]]

@@ -7,23 +7,28 @@ from tfless.graph.calls import describe_node, format_nodes
 from tfless.graph.model import Model, load, load_all
 from tfless.graph.nodes import Node
 from tfless.graph.outputs import likely_outputs
-from tfless.graph.release import check, compatible_releases, findings, nearest_release, review, unopposed
 from tfless.graph.release.problems import Finding, Problem
 from tfless.graph.signatures import Signature, TensorSpec
 from tfless.graph.summary import summarize
+from tfless.graph.verdicts import check, compatible_releases, findings, nearest_release, review, unopposed
 
 if TYPE_CHECKING:
     from tfless.graph.rewrite.freeze import Frozen, freeze
+    from tfless.graph.rewrite.repair import Change, NotRepairableError, Repaired, repair
 
 # Imported on first use, so that describing a model does not wait for them.
 _REWRITES = {"Frozen": "freeze", "freeze": "freeze"}
+_REWRITES |= dict.fromkeys(("Change", "NotRepairableError", "Repaired", "repair"), "repair")
 
 __all__ = [
+    "Change",
     "Finding",
     "Frozen",
     "Model",
     "Node",
+    "NotRepairableError",
     "Problem",
+    "Repaired",
     "Signature",
     "TensorSpec",
     "check",
@@ -36,6 +41,7 @@ __all__ = [
     "load",
     "load_all",
     "nearest_release",
+    "repair",
     "review",
     "summarize",
     "unopposed",

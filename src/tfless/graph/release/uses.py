@@ -13,8 +13,9 @@ from tfless import ops
 from tfless.graph.model import Model
 from tfless.graph.nodes import attr_values
 from tfless.graph.ports import PortIndex, Ports, resolve_ports
+from tfless.graph.references import function_attrs
+from tfless.graph.release.loaders import Reading
 from tfless.graph.release.problems import Site
-from tfless.graph.release.scrutiny import Scrutiny
 from tfless.proto.schema import Message
 
 
@@ -25,24 +26,36 @@ class Version(NamedTuple):
     releases: tuple[str, ...]
 
 
+class Variant(NamedTuple):
+    """A node's ports in some releases; None where they cannot be worked out."""
+
+    releases: tuple[str, ...]
+    inputs: Ports | None
+    outputs: Ports | None
+
+
 class Interface:
     """A node's inputs and outputs in each release where they can be worked out. Equal ones are one object."""
 
-    def __init__(self, variants: list[tuple[tuple[str, ...], Ports | None, Ports | None]]) -> None:
+    def __init__(self, variants: list[Variant]) -> None:
         self.inputs: dict[str, PortIndex] = {}
         self.outputs: dict[str, PortIndex] = {}
-        for releases, *sides in variants:
-            for ports, by_release in zip(sides, (self.inputs, self.outputs), strict=True):
-                if ports is not None:
-                    by_release.update(dict.fromkeys(releases, PortIndex(ports)))
+        for variant in variants:
+            if variant.inputs is not None:
+                self.inputs.update(dict.fromkeys(variant.releases, PortIndex(variant.inputs)))
+            if variant.outputs is not None:
+                self.outputs.update(dict.fromkeys(variant.releases, PortIndex(variant.outputs)))
 
 
-class Body(NamedTuple):
-    """The top level, or one function."""
+class Body:
+    """The top level, or one function. A generic one has attributes of its own, which placeholders stand for."""
 
-    function: str | None
-    scrutiny: Scrutiny
-    is_generic: bool  # Whether it has attributes of its own, which placeholders stand for.
+    def __init__(self, function: str | None, readings: tuple[Reading, ...], *, is_generic: bool) -> None:
+        self.function = function
+        self.readings = readings
+        self.is_generic = is_generic
+        # Equal for bodies that every loader treats alike, and quicker to hash than the readings.
+        self.way_of_reading = function is None, is_generic, *((each.loaders, each.depth) for each in readings)
 
 
 class Use:
@@ -69,35 +82,35 @@ class Uses:
         self._ops: dict[str, tuple[list[Version], set[str]]] = {}
         self._interfaces: dict[Hashable, Interface] = {}
         self.by_key: dict[Hashable, Use] = {}
+        self.callees: dict[str, list[str]] = {}  # Of each function that has any.
 
     def add(self, node: Message, body: Body) -> Use:
         op, stored = node.op, node.attr
         versions, unconstrained = self._ops.get(op) or self._look_up(op)
-        attrs = [
-            (
-                name,
-                stored[name].WhichOneof("value")
-                if name in unconstrained
-                else stored[name].SerializeToString(),
-            )
-            for name in stored
-            if name[:1] != "_"
-        ]
-        key = op, frozenset(attrs), body.function is None, body.scrutiny, body.is_generic
+        attrs = []
+        for name in stored:
+            if name in unconstrained:
+                attrs.append((name, stored[name].WhichOneof("value")))
+            elif name[:1] != "_":
+                attrs.append((name, stored[name].SerializeToString()))
+        key = op, frozenset(attrs), body.way_of_reading
         use = self.by_key.get(key)
         if use is None:
             use = self.by_key[key] = Use(node, body, versions, self._interface(node, versions))
-        use.sites.append((node.name, body.function))
+        use.sites.append(Site(node.name, body.function))
+        if body.function is not None and (use.function_attrs or op in self._model.functions):
+            names = [op, *(function.name for function in function_attrs(stored))]
+            self.callees.setdefault(body.function, []).extend(names)
         return use
 
     def _look_up(self, op: str) -> tuple[list[Version], set[str]]:
         function = self._model.functions.get(op)
-        own = function and function.signature
+        own = None if function is None else function.signature
         by_identity: dict[int, Version] = {}
         for release in ops.releases():
-            op_def = own or ops.registry(release).get(op)
-            earlier = by_identity.get(id(op_def))
-            by_identity[id(op_def)] = Version(op_def, (*(earlier.releases if earlier else ()), release))
+            op_def = ops.registry(release).get(op) if own is None else own
+            earlier = by_identity.get(id(op_def), Version(op_def, ()))
+            by_identity[id(op_def)] = Version(earlier.op_def, (*earlier.releases, release))
         versions = list(by_identity.values())
         free = [_unconstrained(version.op_def) for version in versions if version.op_def]
         self._ops[op] = versions, set.intersection(*free) if free else set()
@@ -110,11 +123,9 @@ class Uses:
                 op_def = self._model.writer_ops.get(node.op)
             if op_def is not None:
                 values = attr_values(node, op_def)
-                inputs, outputs = (
-                    resolve_ports(op_def.input_arg, values),
-                    resolve_ports(op_def.output_arg, values),
-                )
-                variants.append((releases, inputs, outputs))
+                inputs = resolve_ports(op_def.input_arg, values)
+                outputs = resolve_ports(op_def.output_arg, values)
+                variants.append(Variant(releases, inputs, outputs))
         key = tuple(variants)
         if key not in self._interfaces:
             self._interfaces[key] = Interface(variants)

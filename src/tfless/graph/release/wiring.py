@@ -5,16 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 from tfless import dtypes
 from tfless.graph.model import Model
 from tfless.graph.ports import type_name
-from tfless.graph.release.problems import Findings, Problem, Site
-from tfless.graph.release.scrutiny import FIRST_TO_INSTANTIATE, Scrutiny, report
+from tfless.graph.references import node_of
+from tfless.graph.release.loaders import FIRST_TO_INSTANTIATE, Depth, Reading, top_level_loaders
+from tfless.graph.release.problems import LOADERS, PYTHON, Findings, Problem, Site, before, since
 from tfless.graph.release.uses import Body, Interface, Use
 from tfless.proto.schema import Message
 
 FIRST_TO_EXCUSE_COLOCATION = "1.15"  # Inside a TF2 model's functions.
+FIRST_TO_FIND_BRANCH_LISTS = "2.3"
 
 _is_node_name = re.compile(r"[A-Za-z0-9.][\w./>-]*", re.ASCII).fullmatch
 _is_index = re.compile(r"[0-9]{1,9}").fullmatch
@@ -22,8 +26,14 @@ _LOOP_BACK_OPS = ("NextIteration", "RefNextIteration")
 
 # Where an input comes from: a function argument's DataType, or a node's Interface, output name and index.
 Origin = int | tuple[Interface, str | None, int]
-# A message, and the releases that it is true of.
-Complaints = Sequence[tuple[str, Sequence[str]]]
+
+
+class Complaint(NamedTuple):
+    message: str
+    releases: Sequence[str]
+
+
+Complaints = Sequence[Complaint]
 
 
 class Wiring:
@@ -40,12 +50,19 @@ class Wiring:
         self._uses = uses
         self._positions: dict[str, int] = {}
         for position, node in enumerate(nodes):
-            if self._positions.setdefault(name := node.name, position) != position:
+            name = node.name
+            if self._positions.setdefault(name, position) != position:
                 # Even a function that is never called is refused when it joins the library.
-                caught_at = Scrutiny.NONE if function else Scrutiny.IMPORTED
-                self._complain(node, "another node has the same name.", caught_at=caught_at)
-            elif not _is_node_name(name.removeprefix("_") if body.scrutiny < Scrutiny.IMPORTED else name):
-                self._complain(node, "the name has characters that a node's name cannot have.")
+                loaders = top_level_loaders(self._model) if function is None else LOADERS
+                repeated = Problem("wiring", "another node has the same name.", op=node.op, loaders=loaders)
+                self._found.add(repeated, sites=[Site(name, body.function)])
+            elif not _is_node_name(name):
+                # Only importing refuses an underscore at the start.
+                caught_at = Depth.IMPORTED if _is_node_name(name.removeprefix("_")) else Depth.INSTANTIATED
+                for reading in body.readings:
+                    if caught_at is Depth.INSTANTIATED or reading.depth is Depth.IMPORTED:
+                        message = "the name has characters that a node's name cannot have."
+                        self._report(reading, node, Problem("wiring", message))
         self._is_ordered = True
         for position, node in enumerate(nodes):
             self._check_inputs(node, position)
@@ -55,13 +72,26 @@ class Wiring:
                 self._check_calls(node, attrs)
         if not self._is_ordered:
             self._check_cycles(nodes)
+        if function is not None:
+            self._check_results(function)
+
+    def _check_results(self, function: Message) -> None:
+        signature = function.signature
+        sources = {arg.name: function.ret.get(arg.name, "") for arg in signature.output_arg}
+        sources |= {name: function.control_ret.get(name, "") for name in signature.control_output}
+        for result, source in sources.items():
+            if node_of(source) not in self._positions and node_of(source) not in self._arguments:
+                message = f"the function {signature.name!r} has no node for its result {result!r}."
+                for reading in self._body.readings:
+                    reading.report(self._found, Problem("wiring", message))
+                return
 
     def _check_inputs(self, node: Message, position: int) -> None:
         interface = self._uses[position].interface
         count, is_countable, after_control = 0, True, False
         for text in node.input:
             is_control = text[:1] == "^"
-            name, _, output = text[is_control:].partition(":")
+            name, _, output = text.removeprefix("^").partition(":")
             source = self._positions.get(name)
             if source is None and name not in self._arguments:
                 self._complain(node, f"its input {text!r} is not a node of the graph.")
@@ -79,45 +109,63 @@ class Wiring:
                 for message, releases in self._wrong_type(origin, interface, count):
                     self._complain(node, f"its input {text!r} {message}", releases, "input")
             count += 1
-        for message, releases in self._wrong_count(interface, count) if is_countable else ():
-            self._complain(node, f"{node.op} {message}", releases, "input")
+        if is_countable:
+            for message, releases in self._wrong_count(interface, count):
+                self._complain(node, f"{node.op} {message}", releases, "input")
 
     def _origin(self, name: str, source: int | None, output: str) -> Origin | None:
         """None where it is unknown, or a whole list of tensors."""
         if source is None:
             argument = self._arguments.get(name)
             return argument.type if argument and argument.type and not argument.number_attr else None
-        port, index = (None, output or "0") if self._body.function is None else output.partition(":")[::2]
+        port, index = None, output or "0"
+        if self._body.function is not None:
+            port, _, index = output.partition(":")
         return (self._uses[source].interface, port, int(index)) if _is_index(index) else None
 
     def _check_colocation(self, node: Message) -> None:
-        releases = None
-        if self._body.function is not None:
-            is_imported = self._body.scrutiny is Scrutiny.IMPORTED
-            releases = self._found.before(FIRST_TO_EXCUSE_COLOCATION) if is_imported else ()
-        for group in node.attr["_class"].list.s:
-            name = group.decode(errors="replace").removeprefix("loc:@")
-            if group.startswith(b"loc:@") and name not in self._positions and name not in self._arguments:
-                message = "its _class attribute colocates it with a node that is not there. Delete _class."
-                self._complain(node, message, releases)
+        groups = [group.decode(errors="replace") for group in node.attr["_class"].list.s]
+        names = [group.removeprefix("loc:@") for group in groups if group.startswith("loc:@")]
+        if all(name in self._positions or name in self._arguments for name in names):
+            return
+        message = "its _class attribute colocates it with a node that is not there."
+        problem = Problem("wiring", message, attr="_class")
+        for reading in self._body.readings:
+            if self._body.function is None:
+                self._report(reading, node, problem)
+            elif reading.depth is Depth.IMPORTED:
+                self._report(reading, node, problem, before(FIRST_TO_EXCUSE_COLOCATION))
 
     def _check_calls(self, node: Message, attrs: list[str]) -> None:
-        values = (node.attr[name] for name in attrs)
-        for name in (function.name for value in values for function in (value.func, *value.list.func)):
-            if name and name not in self._model.functions and self._model.is_custom(name):
-                # Importing lets this by; the session that a SavedModel's loader runs does not.
-                is_run = self._model.folder and self._body.scrutiny is Scrutiny.IMPORTED
-                seen = self._found.since(FIRST_TO_INSTANTIATE) if is_run else ()
-                message = f"it calls {name!r}, which is not in the graph."
-                self._complain(node, message, seen)
-                self._complain(node, message, {*self._found.all_releases} - {*seen}, caught_at=Scrutiny.NEVER)
+        for attr in attrs:
+            value = node.attr[attr]
+            for function in (value.func, *value.list.func):
+                name = function.name
+                if name and name not in self._model.functions and self._model.is_custom(name):
+                    self._report_lost_function(node, name)
+            if value.list.func:
+                self._report_branch_list(node, attr)
+
+    def _report_lost_function(self, node: Message, name: str) -> None:
+        problem = Problem("wiring", f"it calls {name!r}, which is not in the graph.")
+        for reading in self._body.readings:
+            self._report(reading, node, problem, caught_at=Depth.RUN)
+            # Importing lets this by; the session that a SavedModel's loader runs does not.
+            if self._model.file.kind == "SavedModel" and reading.depth is Depth.IMPORTED:
+                self._report(reading, node, problem, since(FIRST_TO_INSTANTIATE))
+
+    def _report_branch_list(self, node: Message, attr: str) -> None:
+        """Python's loader renames every function, and at first overlooked those in a list."""
+        message = f"the loader cannot find the branches of a {node.op} before {FIRST_TO_FIND_BRANCH_LISTS}."
+        problem = Problem("branches", message, attr=attr)
+        for reading in self._body.readings:
+            if reading.loaders == (PYTHON,):
+                self._report(reading, node, problem, before(FIRST_TO_FIND_BRANCH_LISTS))
 
     def _check_cycles(self, nodes: Sequence[Message]) -> None:
-        from graphlib import CycleError, TopologicalSorter
-
         sorter: TopologicalSorter[int] = TopologicalSorter()
         for position, node in enumerate(nodes):
-            names = (text.removeprefix("^").partition(":")[0] for text in node.input)
+            names = map(node_of, node.input)
             sources = (self._positions[name] for name in names if name in self._positions)
             sorter.add(position, *(at for at in sources if self._uses[at].node.op not in _LOOP_BACK_OPS))
         try:
@@ -131,22 +179,31 @@ class Wiring:
         message: str,
         releases: Iterable[str] | None = None,
         kind: str = "wiring",
-        caught_at: Scrutiny = Scrutiny.INSTANTIATED,
     ) -> None:
-        sites: list[Site] = [(node.name, self._body.function)]
-        report(
-            self._found, Problem(kind, message, op=node.op), releases, sites, self._body.scrutiny, caught_at
-        )
+        for reading in self._body.readings:
+            self._report(reading, node, Problem(kind, message), releases)
+
+    def _report(
+        self,
+        reading: Reading,
+        node: Message,
+        problem: Problem,
+        releases: Iterable[str] | None = None,
+        caught_at: Depth = Depth.INSTANTIATED,
+    ) -> None:
+        site = Site(node.name, self._body.function)
+        reading.report(self._found, problem._replace(op=node.op), releases, [site], caught_at)
 
 
 def _wrong_count(interface: Interface, count: int) -> Complaints:
-    complaints: dict[str, list[str]] = {}
+    releases: dict[int, list[str]] = {}
     for release, ports in interface.inputs.items():
-        if (wanted := ports.size) != count:
-            complaints.setdefault(f"takes {wanted:,} input{'s' * (wanted != 1)}, not {count:,}.", []).append(
-                release
-            )
-    return list(complaints.items())
+        if ports.size != count:
+            releases.setdefault(ports.size, []).append(release)
+    return [
+        Complaint(f"takes {wanted:,} {'input' if wanted == 1 else 'inputs'}, not {count:,}.", names)
+        for wanted, names in releases.items()
+    ]
 
 
 def _wrong_type(origin: Origin, interface: Interface, slot: int) -> Complaints:
@@ -154,10 +211,11 @@ def _wrong_type(origin: Origin, interface: Interface, slot: int) -> Complaints:
     for release, ports in interface.inputs.items():
         if isinstance(origin, int):
             given: int | None = origin
-        elif release in origin[0].outputs:
-            given = origin[0].outputs[release].type_at(origin[2], origin[1])
         else:
-            continue
+            source, port, index = origin
+            if release not in source.outputs:
+                continue
+            given = source.outputs[release].type_at(index, port)
         wanted = ports.type_at(slot)
         if given is None:
             complaints.setdefault("is not an output that its node has.", []).append(release)
@@ -166,4 +224,4 @@ def _wrong_type(origin: Origin, interface: Interface, slot: int) -> Complaints:
             if wanted == given + dtypes.REF_OFFSET:
                 message += " The op changes a variable; freezing a graph built for training leaves such ops."
             complaints.setdefault(message, []).append(release)
-    return list(complaints.items())
+    return [Complaint(message, releases) for message, releases in complaints.items()]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tfless.formats.checkpoint.object_graph import ObjectGraph
 from tfless.graph.model import Model
 from tfless.graph.nodes import Node
+from tfless.graph.references import node_of, upstream, used_functions
 from tfless.ops import TensorShape
 from tfless.proto.schema import Message
 
@@ -24,22 +25,27 @@ class Expected(NamedTuple):
     is_shape_checked: bool = True
 
 
-def has_variables(model: Model) -> bool:
-    """Whether the loader opens the checkpoint at all. `tf.saved_model.load` always does."""
+def has_top_level_variables(model: Model) -> bool:
+    """Whether a loader that imports the top level opens the checkpoint at all."""
     meta = model.meta_graph
-    return model.has_objects or bool(meta.saver_def.restore_op_name) or "variables" in meta.collection_def
+    return bool(meta.saver_def.restore_op_name) or "variables" in meta.collection_def
 
 
-def expected_variables(model: Model, stored: ObjectGraph | None) -> Iterator[Expected]:
+def expected_by_top_level(model: Model) -> Iterator[Expected]:
+    if not model.meta_graph.saver_def.restore_op_name:
+        yield from _from_collection(model)
+        return
+    nodes = {node.name: node for node in model.meta_graph.graph_def.node}
+    names = upstream(nodes, [model.meta_graph.saver_def.restore_op_name])
+    reached = {name: node for name, node in nodes.items() if name in names}
+    yield from _from_restore_ops(model, reached)
+    for name in sorted(used_functions(reached.values(), model.functions)):
+        yield from _from_restore_ops(model, {node.name: node for node in model.functions[name].node_def})
+
+
+def expected_by_objects(model: Model, stored: ObjectGraph | None) -> Iterator[Expected]:
     """`stored` is the checkpoint's object graph."""
-    if model.has_objects:
-        return _from_objects(model.meta_graph.object_graph_def.nodes, stored)
-    if model.meta_graph.saver_def.restore_op_name:
-        return _from_saver(model)
-    return _from_collection(model)
-
-
-def _from_objects(objects: Sequence[Message], stored: ObjectGraph | None) -> Iterator[Expected]:
+    objects = model.meta_graph.object_graph_def.nodes
     matches = _match_objects(objects, stored) if stored else {}
     for number, saved in enumerate(objects):
         if not saved.HasField("variable"):
@@ -77,19 +83,19 @@ def _match_objects(objects: Sequence[Message], stored: ObjectGraph) -> dict[int,
     return {ours: stored.nodes[theirs] for ours, theirs in matches.items()}
 
 
-def _from_saver(model: Model) -> Iterator[Expected]:
+def _from_restore_ops(model: Model, nodes: dict[str, Message]) -> Iterator[Expected]:
     """Read off the restore ops that the Saver runs: they name the keys, whatever the variables are called."""
-    nodes = {node.name: node for node in model.meta_graph.graph_def.node}
-    reached = _upstream(nodes, model.meta_graph.saver_def.restore_op_name)
     targets = {}  # The variable that each restored tensor goes into, and whether its shape must fit.
-    for node in reached:
+    for node in nodes.values():
         if node.op in ("Assign", "AssignVariableOp") and len(node.input) > 1:
             value = node.input[1]
-            if (source := nodes.get(_node_name(value))) and source.op == "Identity" and source.input:
+            source = nodes.get(node_of(value))
+            if source is not None and source.op == "Identity" and source.input:
                 value = source.input[0]
-            validates = bool(Node(model, node, None).attrs.get("validate_shape"))
-            targets[value if ":" in value else f"{value}:0"] = nodes.get(_node_name(node.input[0])), validates
-    for node in reached:
+            if variable := nodes.get(node_of(node.input[0])):
+                validates = bool(Node(model, node, None).attrs.get("validate_shape"))
+                targets[value if ":" in value else f"{value}:0"] = variable, validates
+    for node in nodes.values():
         if node.op not in ("RestoreV2", "RestoreSlice", "Restore"):
             continue
         keys, slices = (_strings(model, nodes, node, position) for position in (1, 2))
@@ -115,33 +121,18 @@ def _from_collection(model: Model) -> Iterator[Expected]:
     nodes = {node.name: node for node in model.meta_graph.graph_def.node}
     for item in model.meta_graph.collection_def["variables"].bytes_list.value:
         variable = model.parse("VariableDef", item)
-        name, whole = _node_name(variable.variable_name), variable.save_slice_info_def.full_name
+        name, whole = node_of(variable.variable_name), variable.save_slice_info_def.full_name
         attrs = nodes[name].attr if name in nodes else {}
         expected = Expected(whole or name, whole or name, attrs["dtype"].type if "dtype" in attrs else 0)
         has_shape = not whole and "shape" in attrs
         yield expected._replace(shape=TensorShape.from_proto(attrs["shape"].shape)) if has_shape else expected
 
 
-def _upstream(nodes: dict[str, Message], start: str) -> list[Message]:
-    reached: dict[str, Message] = {}
-    pending = [start]
-    while pending:
-        name = _node_name(pending.pop())
-        if name in nodes and name not in reached:
-            reached[name] = nodes[name]
-            pending += nodes[name].input
-    return list(reached.values())
-
-
 def _strings(model: Model, nodes: dict[str, Message], node: Message, position: int) -> list[str]:
     """The strings of the constant that is one of a node's inputs; empty if it is anything else."""
-    source = nodes.get(_node_name(node.input[position])) if position < len(node.input) else None
+    source = nodes.get(node_of(node.input[position])) if position < len(node.input) else None
     value = source.attr.get("value") if source and source.op == "Const" else None
     if value is None:
         return []
     tensor = model.file.outline.whole(value.tensor) if model.file.outline else value.tensor
     return [text.decode(errors="surrogateescape") for text in tensor.string_val]
-
-
-def _node_name(tensor: str) -> str:
-    return tensor.removeprefix("^").partition(":")[0]

@@ -14,9 +14,11 @@ VERDICTS = recorded.read()
 
 # Where TensorFlow refuses, or accepts, for a reason that the check does not cover. docs/graphs.md lists them.
 KNOWN_DIFFERENCES = {
-    "corpus/sm-rust-regression": "1.15 to 2.1",  # Shape inference.
-    "corpus/mg-tfnet-kmeans/kmeans.meta": "1.14",  # A KeyError in that release's importer.
-    "tf1/files/table-without-asset": "1.12",  # It never runs the set-up op, so it does not miss the file.
+    ("corpus/sm-rust-regression", "python"): "1.15 to 2.1",  # Shape inference.
+    ("corpus/mg-tfnet-kmeans/kmeans.meta", "python"): "1.14",  # A KeyError in that release's importer.
+    # It never runs the set-up op, so it does not miss the file.
+    ("tf1/files/table-without-asset", "python"): "1.12",
+    ("tf1/files/table-without-asset", "session"): "1.12",
 }
 
 
@@ -26,15 +28,21 @@ def paths(tmp_path_factory):
 
 
 def test_every_model_has_a_verdict(paths):
-    assert paths.keys() <= VERDICTS.keys()
+    for name, path in paths.items():
+        for loader in ("python", "session") if path.is_dir() else ("python",):
+            assert list(VERDICTS[name, loader]) == ops.releases()
 
 
-@pytest.mark.parametrize("name", VERDICTS)
+@pytest.mark.parametrize("name", sorted({name for name, _ in VERDICTS}))
 def test_agrees_with_tensorflow(name, paths):
     if name.startswith("corpus/") and not CORPUS.is_dir():
         pytest.skip("the public test files are not in ../shared")
-    differing = recorded.disagreements(paths[name], VERDICTS[name])
-    assert ops.release_ranges(differing) == KNOWN_DIFFERENCES.get(name, "")
+    models = graph.load_all(paths[name])
+    for loader in ("python", "session"):
+        # A file that is no SavedModel has one loader.
+        key = (name, loader) if paths[name].is_dir() else (name, "python")
+        differing = recorded.disagreements(models, loader, VERDICTS[key])
+        assert ops.release_ranges(differing) == KNOWN_DIFFERENCES.get(key, ""), loader
 
 
 @pytest.mark.parametrize(
@@ -64,7 +72,7 @@ def test_names_the_node_and_the_cause(name, release, kind, effect, words, paths)
     function = "inner" if "uncalled" in name else None
     assert (problem.kind, problem.effect, problem.node, problem.function) == (kind, effect, "n", function)
     assert words in str(problem)
-    assert graph.check(paths[name], release) == [problem] * (effect == "stops loading")
+    assert graph.check(paths[name], release) == ([problem] if effect == "stops loading" else [])
 
 
 @pytest.mark.parametrize(
