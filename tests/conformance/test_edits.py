@@ -124,6 +124,7 @@ def tf2(tmp_path_factory):
         import os
         import keras, numpy as np, tensorflow as tf, tf_keras, tfless
 
+        home = os.getcwd()
         os.chdir(given)
         x, y = np.random.rand(8, 3).astype("f"), np.ones((8, 1), "f")
         answer = {}
@@ -162,6 +163,24 @@ def tf2(tmp_path_factory):
         model.train_on_batch(x, y)
         tf.train.Checkpoint(model=model).write("reordered/model")
 
+        class Towers(tf_keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.z, self.a = (tf_keras.Sequential([tf_keras.layers.Dense(3, name="proj")]) for _ in "za")
+
+            def call(self, inputs):
+                return self.a(inputs) * self.z(inputs)
+
+        model = Towers()
+        model.compile(tf_keras.optimizers.Adam(0.1, use_ema=True, ema_momentum=0.5), "mse")
+        callback = tf_keras.callbacks.ModelCheckpoint("subclass/model", save_weights_only=True)
+        model.fit(x, y, epochs=3, callbacks=[callback], verbose=0)
+        answer["subclass"] = [[weight.tolist() for weight in model.get_weights()]]
+        tfless.convert("subclass", "subclass-ema/model", use_ema=True, drop_optimizer=True)
+        for prefix in ("subclass/model", "subclass-ema/model"):
+            model.load_weights(prefix).expect_partial()
+            answer["subclass"].append([weight.tolist() for weight in model.get_weights()])
+
         for name, library in (("tracker2", tf_keras), ("tracker3", keras)):
             model = library.Sequential([library.Input((3,)), library.layers.Dense(1)])
             model.compile("sgd", "mse")
@@ -177,6 +196,7 @@ def tf2(tmp_path_factory):
         tfless.average("table-*", "mean/table")
         tf.train.Checkpoint(table=table).read("mean/table").assert_consumed()
         answer["table"] = table.lookup(tf.constant(keys)).numpy().tolist()
+        os.chdir(home)
     """
     return folder, ask_judge("TF", script, str(folder), WITH_TFLESS)
 
@@ -202,3 +222,8 @@ def test_averages_in_another_order_than_the_models_are_refused(tf2):
 
 def test_a_dense_table_is_averaged_by_key(tf2):
     assert tf2[1]["table"] == [2.0 * number for number in range(40)]
+
+
+def test_a_checkpoint_from_fit_gives_the_weights_that_fit_ends_with(tf2):
+    final, raw, swapped = tf2[1]["subclass"]
+    assert swapped == final != raw

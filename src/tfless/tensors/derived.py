@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,25 +167,26 @@ class _Inputs:
         self._tensors = tensors
         self._parts = parts
         self._checks = checks
-        self.first = self._fetch([(index, 0) for index in range(len(tensors))])
+        self.first = self._fetch(range(len(tensors)), repeat(0))
 
     def at(self, indexes: Sequence[int], position: int) -> list[Array]:
         """One input of each of these parts."""
         if position == 0:
             return [self.first[index] for index in indexes]
-        return self._fetch([(index, position) for index in indexes])
+        return self._fetch(indexes, repeat(position))
 
     def all_of(self, indexes: Sequence[int]) -> list[list[Array]]:
         """Every input of each of these parts."""
         positions = {index: range(len(self._tensors[index].inputs)) for index in indexes}
-        later = iter(self._fetch([(index, at) for index in indexes for at in positions[index][1:]]))
+        wanted = [(index, at) for index in indexes for at in positions[index][1:]]
+        later = iter(self._fetch([index for index, _ in wanted], [at for _, at in wanted]))
         return [[next(later) if at else self.first[index] for at in positions[index]] for index in indexes]
 
-    def _fetch(self, wanted: Sequence[tuple[int, int]]) -> list[Array]:
+    def _fetch(self, indexes: Sequence[int], positions: Iterable[int]) -> list[Array]:
         """An array for each part's index and input's position; None where a tensor has no inputs."""
         places: dict[TensorFile, list[int]] = defaultdict(list)
-        parts: list[Any] = [None] * len(wanted)
-        for place, (index, position) in enumerate(wanted):
+        parts: list[Any] = [None] * len(indexes)
+        for place, (index, position) in enumerate(zip(indexes, positions, strict=False)):
             tensor = self._tensors[index]
             if not tensor.inputs:
                 continue
@@ -192,7 +194,7 @@ class _Inputs:
             region = self._parts[index][1]
             places[file].append(place)
             parts[place] = (name, tensor.input_region(position, region) if region else None)
-        results: list[Any] = [None] * len(wanted)
+        results: list[Any] = [None] * len(indexes)
         for file, own in places.items():
             arrays = file.read([parts[place] for place in own], self._checks)
             for place, array in zip(own, arrays, strict=True):

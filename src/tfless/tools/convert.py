@@ -139,14 +139,17 @@ def _changes(view: Edited, left_out: set[str]) -> list[Change]:
 
 def _plain_changes(view: Edited, left_out: set[str]) -> list[Change]:
     changes = []
+    kept, tensors, described = view.kept, view.tensors, view.draft.how
+    old_spec = view.source.spec
     for key in view.source:
-        name = view.kept.get(key)
+        name = kept.get(key)
         if name is None or name in left_out:
             changes.append(Change(key, None, ["dropped"]))
             continue
         how = [f"renamed to {name}"] if name != key else []
-        how += view.draft.how.get(key, ())
-        old, new = view.source.spec(key).dtype, view.tensors[name].spec.dtype
+        if key in described:
+            how += described[key]
+        old, new = old_spec(key).dtype, tensors[name].spec.dtype
         if new is not old:
             how.append(f"{old.name} to {new.name}")
         if how:

@@ -23,8 +23,6 @@ from tfless.tools.edited import Draft, Edited
 from tfless.tools.naming import Naming, Patterns, Renames, lost_by_key, renamed, select
 from tfless.tools.new_values import Transforms
 
-_SETTINGS = ("optimizer", "bookkeeping")  # The roles whose scalars a narrowing cast leaves alone.
-
 
 def edit(
     source: api.Openable,
@@ -167,6 +165,7 @@ def _laid_out(draft: Draft, layout: str, kinds: Mapping[str, str] | None) -> Dra
     relayout: Callable[..., Mapping[str, Derived]] = import_module("tfless.porting.layout").relayout
     values = Edited(dataclasses.replace(draft, names={key: key for key in draft.names}))
     file = DerivedFile(draft.source.path, relayout(draft.source, draft.names, layout, kinds, values))
+    file.metadata = {**draft.source.metadata, "format": "flax" if layout == "flax" else "pt"}
     laid_out = _filtered(file, "key", (), ())
     laid_out.notes = [*draft.source.notes(), *draft.notes]
     laid_out.before_layout = draft
@@ -174,35 +173,42 @@ def _laid_out(draft: Draft, layout: str, kinds: Mapping[str, str] | None) -> Dra
 
 
 def _cast(draft: Draft, target: DType) -> None:
-    path = draft.source.path
-    bulk = BulkCast(target, path)
-    spec_for = cache(partial(make_spec, target))
-    computed: dict[str, Derived] = {}
+    caster = _Caster(target, draft.source.path)
     spared = []
-
-    def cast(name: str, tensor: Derived, origin: Input) -> Derived:
-        dtype, shape, _ = tensor.spec
-        if not dtype.is_floating or dtype is target:
-            return tensor
-        # A decay rate of 0.999 is 1.0 in bfloat16, and a loss scale is past float16's range.
-        if not shape and target.size <= dtype.size and origin.file.roles.of(origin.name) in _SETTINGS:
-            spared.append(name)
-            return tensor
-        if tensor.compute is None:
-            return Derived(spec_for(shape), tensor.inputs, bulk)
-        computed[name] = tensor
-        return tensor
-
     for key, name in draft.names.items():
-        draft.tensors[key] = cast(name, draft.tensors[key], Input(draft.source, key))
-    for name, origin in draft.added_from.items():
-        draft.added[name] = cast(name, draft.added[name], origin)
-    if computed:
-        before = DerivedFile(path, computed)
-        keys = {name: key for key, name in draft.names.items()}
-        for name, tensor in computed.items():
-            # A replacement that would be cast twice is rounded only once.
-            inputs = tensor.inputs if isinstance(tensor.compute, BulkCast) else [Input(before, name)]
-            draft.tensors[keys[name]] = Derived(spec_for(tensor.spec.shape), inputs, bulk)
+        tensor = draft.tensors[key]
+        if not tensor.spec.shape and caster.must_spare(tensor, Input(draft.source, key)):
+            spared.append(name)
+        else:
+            draft.tensors[key] = caster.cast(name, tensor)
+    for name, tensor in draft.added.items():
+        if not tensor.spec.shape and caster.must_spare(tensor, draft.added_from[name]):
+            spared.append(name)
+        else:
+            draft.added[name] = caster.cast(name, tensor)
     if spared:
         draft.notes.append(f"The cast left alone the scalars that steer training: {some(spared)}.")
+
+
+class _Caster:
+    def __init__(self, target: DType, path: str) -> None:
+        self._target = target
+        self._path = path
+        self._bulk = BulkCast(target, path)
+        self._spec_for = cache(partial(make_spec, target))
+
+    def must_spare(self, scalar: Derived, origin: Input) -> bool:
+        """A decay rate of 0.999 is 1.0 in bfloat16, and a loss scale is past float16's range."""
+        dtype = scalar.spec.dtype
+        is_narrowed = dtype.is_floating and dtype is not self._target and self._target.size <= dtype.size
+        return is_narrowed and origin.file.roles.of(origin.name) in ("optimizer", "bookkeeping")
+
+    def cast(self, name: str, tensor: Derived) -> Derived:
+        dtype, shape, _ = tensor.spec
+        if not dtype.is_floating or dtype is self._target:
+            return tensor
+        inputs = tensor.inputs
+        # A new value that would be cast twice is rounded only once.
+        if tensor.compute is not None and not isinstance(tensor.compute, BulkCast):
+            inputs = [Input(DerivedFile(self._path, {name: tensor}), name)]
+        return Derived(self._spec_for(shape), inputs, self._bulk)

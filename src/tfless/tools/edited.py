@@ -32,7 +32,7 @@ class Draft:
     how: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # For a dry run.
     notes: list[str] = field(default_factory=list)
     rewritten: set[str] = field(default_factory=set)  # Given new values, by the user.
-    quantized_as: dict[str, Input | None] = field(default_factory=dict)  # Where not as in the source.
+    quantized_as: dict[str, Input] = field(default_factory=dict)  # Where not as in the source.
     added: dict[str, Derived] = field(default_factory=dict)  # By name, as are `added_from`.
     added_from: dict[str, Input] = field(default_factory=dict)
     restores_by_key: bool = False  # Whether the names only served to find the tensors.
@@ -135,12 +135,11 @@ class Edited(DerivedFile):
         return tuple(layers)
 
     def quantization(self, name: str) -> Quantization | None:
-        if name in self.draft.added_from:
-            origin: Input | None = self.draft.added_from[name]
-        else:
-            key = self._keys[name]
-            origin = self.draft.quantized_as.get(key, Input(self.source, key))
-        return origin.file.quantization(origin.name) if origin else None
+        key = self._keys.get(name)
+        if key is not None and key not in self.draft.quantized_as:
+            return self.source.quantization(key)
+        origin = self.draft.added_from[name] if key is None else self.draft.quantized_as[key]
+        return origin.file.quantization(origin.name)
 
     @cached_property
     def _keys(self) -> dict[str, str]:

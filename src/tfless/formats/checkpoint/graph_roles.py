@@ -32,14 +32,15 @@ def refine_from_graph(meta_graph: Message, specs: Mapping[str, Spec], roles: Rol
     graph = _TrainingGraph(meta_graph)
     keys = {variable: key for variable, key in graph.saved() if key in specs}
     updates = list(graph.updates())
-    trained = {weight for weight, _ in updates}
     averages = dict(graph.averages())
     slots = dict(graph.colocated())
+    trained = {weight for weight, _ in updates} | set(slots.values())
     for weight, its_slots in updates:
         slots.update(dict.fromkeys(its_slots, weight))
 
-    for variable in trained & keys.keys():
-        roles.forget(keys[variable])
+    for variable, key in keys.items():
+        if variable in trained or (variable in graph.trainable and key in roles.lookalikes):
+            roles.forget(key)
     for slot, weight in slots.items():
         if slot in keys and slot not in trained and slot not in averages and roles.of(keys[slot]) != "ema":
             roles.add_slot(keys[slot], keys.get(weight))
@@ -54,8 +55,8 @@ def refine_from_graph(meta_graph: Message, specs: Mapping[str, Spec], roles: Rol
             roles.add_average(keys[average], keys[weight])
     for scope in graph.keras_optimizers():
         for setting in _SETTINGS:
-            if key := keys.get(f"{scope}/{setting}"):
-                roles.add_slot(key, None)
+            if f"{scope}/{setting}" in keys:
+                roles.add_slot(keys[f"{scope}/{setting}"], None)
 
 
 class _TrainingGraph:
@@ -76,7 +77,7 @@ class _TrainingGraph:
                 self._subtractions.append(node)
             elif "Apply" in op and _APPLY_OP.fullmatch(op) and node.input:
                 self._applies.append(node)
-        self._trainable = self._collection("trainable_variables")
+        self.trainable = self._collection("trainable_variables")
 
     def saved(self) -> Iterator[tuple[str, str]]:
         """Each variable and its key. A graph may have several savers; this is the one that wrote it."""
@@ -104,7 +105,7 @@ class _TrainingGraph:
         for node in self._applies:
             weight, *others = map(self._handle_of, node.input)
             if weight:
-                yield weight, [slot for slot in others if slot and slot not in self._trainable]
+                yield weight, [slot for slot in others if slot and slot not in self.trainable]
 
     def colocated(self) -> Iterator[tuple[str, str]]:
         """Each slot and its weight, by the marks that TensorFlow's slot creator leaves.
@@ -112,12 +113,12 @@ class _TrainingGraph:
         Sparse updates are built from plain ops, so these slots may have no apply op.
         """
         for node in self._variables:
-            if node.name in self._trainable or "_class" not in node.attr:
+            if node.name in self.trainable or "_class" not in node.attr:
                 continue
             for location in node.attr["_class"].list.s:
                 weight = to_name(location).removeprefix("loc:@")
                 is_named_after = f"/{node.name.rpartition('/')[0]}".endswith(f"/{weight}")
-                if weight in self._trainable and is_named_after:
+                if weight in self.trainable and is_named_after:
                     yield node.name, weight
 
     def averages(self) -> Iterator[tuple[str, str]]:
@@ -126,7 +127,7 @@ class _TrainingGraph:
             if len(node.input) < 2:
                 continue
             average, step = self._handle_of(node.input[0]), self._source(node.input[1], _PASSING_OPS)
-            if not average or average in self._trainable or step is None or step.op != "Mul":
+            if not average or average in self.trainable or step is None or step.op != "Mul":
                 continue
             for factor in step.input[:2]:
                 gap = self._source(factor, _PASSING_OPS)
@@ -141,7 +142,7 @@ class _TrainingGraph:
         scopes = set()
         for node in self._applies:
             for variable in map(self._value_of, node.input[1:]):
-                if variable and variable.endswith("/learning_rate") and variable not in self._trainable:
+                if variable and variable.endswith("/learning_rate") and variable not in self.trainable:
                     scopes.add(variable.removesuffix("/learning_rate"))
         return {scope for scope in scopes if f"{scope}/iter" in self._nodes}
 

@@ -39,8 +39,9 @@ class _Classifier:
         self._optimizers = graph.optimizers | {slot.optimizer for slot in graph.slots}
         # What has a slot is trained, wherever it hangs.
         self._trained = {slot.variable for slot in graph.slots} - {slot.node for slot in graph.slots}
-        for optimizer in self._optimizers:
-            self._trained.update(graph.items(optimizer, TRAINED).values())
+        for listed in {graph.children[optimizer].get(TRAINED) for optimizer in self._optimizers}:
+            if listed is not None:
+                self._trained.update(graph.children[listed].values())
         self._outside = self._trained | graph.reachable([0], closed=self._optimizers)
 
     def run(self) -> None:
@@ -80,7 +81,8 @@ class _Classifier:
 
     def _add_metrics(self) -> None:
         children = self._graph.children
-        lists, metrics = set(), set()
+        lists: set[int] = set()
+        metrics: set[int] = set()
         for node, own in enumerate(children):
             if "keras_api" in own and "metrics" in own:
                 lists.add(own["metrics"])
@@ -100,6 +102,7 @@ class _Classifier:
     def _add_keras_optimizer(self, optimizer: int, entered: set[int]) -> None:
         graph = self._graph
         trained = graph.items(optimizer, TRAINED)
+        slot_lists = []
         for name, child in graph.children[optimizer].items():
             if child in self._outside or child in entered or child in self._optimizers:
                 continue
@@ -110,12 +113,12 @@ class _Classifier:
             elif name in ("_variables", "loss_scale") or child in self._variables:
                 for node in filter(self._is_state, (child, *items.values())):
                     self._roles.others.setdefault(self._variables[node].key, "optimizer")
-        # The other lists say whose each slot is. A user's own attribute holds nothing that is state by now.
-        for name, child in graph.children[optimizer].items():
-            if name in ("_variables", TRAINED, AVERAGES) or child not in entered:
-                continue
-            for position, node in graph.children[child].items():
-                if self._is_state(node) and self._roles.of(self._variables[node].key) == "optimizer":
+            else:
+                slot_lists.append(items)
+        # These only say whose each slot is: one may be a user's own attribute, with weights in it.
+        for items in slot_lists:
+            for position, node in items.items():
+                if self._roles.of(self._variables[node].key) == "optimizer":
                     weight = trained.get(position) if trained else self._only_namesake(node)
                     self._roles.add_slot(self._variables[node].key, self._key(weight))
 
