@@ -7,7 +7,7 @@ import json
 import math
 import struct
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -27,7 +27,6 @@ from tfless.proto.varints import count_varints, read_varints
 from tfless.proto.wire import Scanner, read_varint
 from tfless.storage.source import BytesSource
 
-from builders import CHECKPOINTS
 from repair import SEPARATOR, sealed_entry, sealed_table, table_of, zip_of
 from samples import same
 
@@ -117,11 +116,6 @@ def slices(data):
         assert (counts != 1).any()
     else:
         assert (counts == 1).all()
-
-
-@cache
-def _object_keys():
-    return sorted({*tfless.open(CHECKPOINTS / "objects"), *tfless.open(CHECKPOINTS / "keras")})
 
 
 @target

@@ -199,7 +199,7 @@ def test_saved_model_refusals(tmp_path):
 
 
 @pytest.mark.parametrize("fixture", ["v2-partitioned", "v1-partitioned"])
-def test_a_tf1_saved_model_keeps_its_slices(tmp_path, monkeypatch, fixture):
+def test_a_tf1_copy_keeps_its_slices(tmp_path, monkeypatch, fixture):
     monkeypatch.setattr(tfless.TensorFile, "tuning", tfless.TensorFile.tuning._replace(task=16))
     variables = tmp_path / "model/variables"
     variables.mkdir(parents=True)
@@ -211,7 +211,9 @@ def test_a_tf1_saved_model_keeps_its_slices(tmp_path, monkeypatch, fixture):
     def slices(file):
         return {name: [(piece.start, piece.shape) for piece in file.layout(name)[1]] for name in file}
 
-    with tfless.open(tmp_path / "model") as old, tfless.open(tmp_path / "copy") as new:
-        assert max(map(len, slices(old).values())) > 1
-        assert slices(new) == slices(old)
-        assert tfless.diff(old, new).same
+    tfless.convert(tmp_path / "model", tmp_path / "plain")
+    for copy in ("copy", "plain"):
+        with tfless.open(tmp_path / "model") as old, tfless.open(tmp_path / copy) as new:
+            assert max(map(len, slices(old).values())) > 1
+            assert slices(new) == slices(old)
+            assert tfless.diff(old, new).same

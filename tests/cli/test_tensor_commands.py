@@ -157,4 +157,4 @@ def test_ls_lists_a_folder_of_dumps_but_does_not_guess_a_checkpoint(cli):
     listing = cli("ls", folder)
     assert listing.status == 0 and str(folder / "snapshot.pb") in listing.out.splitlines()
     assert cli("ls", folder, "--json").json["files"] == listing.out.splitlines()
-    assert [cli("stats", folder).status, cli("ls", CHECKPOINTS).status] == [2, 2]
+    assert [cli("verify", folder).status, cli("ls", CHECKPOINTS).status] == [2, 2]

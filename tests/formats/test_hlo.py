@@ -1,6 +1,7 @@
 import contextlib
 import gzip
 import json
+import os
 import shutil
 import struct
 
@@ -11,6 +12,7 @@ import pytest
 import tfless
 from tfless.errors import DataLossError, Error, ResourceExhaustedError, TruncatedError, UnimplementedError
 from tfless.formats import hlo
+from tfless.formats.hlo.module import Computation
 from tfless.proto.schema import message_class
 from tfless.proto.wire import varint
 from tfless.storage.source import BytesSource
@@ -34,7 +36,7 @@ def opened(data, padding=False):
     return hlo.open_dump(BytesSource(data, "dump"), verify=True, padding=padding)
 
 
-def build(name, **fields):
+def build(name, /, **fields):
     return message_class("xla", name)(**fields).SerializeToString()
 
 
@@ -360,3 +362,47 @@ def test_an_old_dump_with_lost_sizes(cli):
 )
 def test_public_files(specimen, name, values):
     assert tfless.load(CORPUS / specimen)[name].tolist() == values
+
+
+def test_constants_are_not_paired_by_compiler_number():
+    def program(*constants):
+        steps = []
+        for name, value, op_name in constants:
+            user = {"opcode": "add", "operand_ids": [len(steps) + 1], "metadata": {"op_name": op_name}}
+            steps += [constant(name, np.float32(value)), {"name": f"use{len(steps)}", **user}]
+        return opened(build("HloModuleProto", **module(*steps)))
+
+    old = program(("constant.1", 1, "f/shift"), ("constant.2", 2, "f/bias"))
+    assert tfless.diff(old, program(("constant.2", 1, "f/shift"), ("constant.3", 2, "f/bias"))).same
+    new = program(("constant.1", 9, "f/other"), ("constant.2", 1, "f/shift"), ("constant.3", 5, "f/bias"))
+    found = [(it.name, it.kind, it.max_abs) for it in tfless.diff(old, new).differences]
+    assert found == [("constant.1", "added", None), ("constant.2", "changed", 3)]
+
+
+@pytest.mark.parametrize("times", [[1, 3, 5, 2, 4, 6], [9, 8, 7, 3, 2, 1]], ids=["as written", "copied"])
+def test_stats_of_a_dump_folder(tmp_path, cli, times):
+    names = [f"module_0002.step.snapshot.{number}.pb" for number in (-10, -9, -8)]
+    names += [f"module_0001.log.snapshot.{number}.pb" for number in (2**31 - 2, 2**31 - 1, -(2**31))]
+    values = [(1, 1), (1, np.nan), (np.nan, np.nan), (1, 1), (np.nan, np.nan), (np.nan, np.nan)]
+    program = {"hlo_module": module(constant("constant.1", np.float32(np.nan)))}
+    for name, (given, result), seconds in zip(names, values, times, strict=True):
+        fields = {"arguments": [literal(np.float32(given))], "result": literal(np.float32(result))}
+        (tmp_path / name).write_bytes(build("HloSnapshot", hlo=program, **fields))
+        os.utime(tmp_path / name, (seconds, seconds))
+    outcome = cli("stats", tmp_path)
+    assert (
+        outcome.status == 1 and f"The first with a NaN is {tmp_path / names[1]}, in 'result0'." in outcome.out
+    )
+    order = [0, 3, 1, 4, 2, 5] if times[0] == 1 else [3, 4, 5, 0, 1, 2]
+    assert list(tfless.stats(tmp_path, ["result0"])) == [f"{names[index]}/result0" for index in order]
+
+
+def test_many_results_of_one_long_chain_cost_one_walk(monkeypatch):
+    steps = [{"name": "p", "opcode": "parameter", "metadata": {"op_name": "x"}}]
+    steps += [{"name": f"c{at}", "opcode": "copy", "operand_ids": [at]} for at in range(1, 1000)]
+    steps += [{"name": "t", "opcode": "tuple", "operand_ids": [1000] * 100}]
+    result = literal((np.float32(1),) * 100)
+    file = opened(build("HloSnapshot", hlo={"hlo_module": module(*steps)}, result=result))
+    looks, instruction = [], Computation.instruction
+    monkeypatch.setattr(Computation, "instruction", lambda *args: looks.append(1) or instruction(*args))
+    assert set(map(file.origin, file)) == {"x"} and len(looks) < 2000

@@ -32,7 +32,7 @@ def fail_at(step, fail, monkeypatch):
 
         return attempt
 
-    for name in ("replace", "remove", "unlink", "rmdir", "fsync"):
+    for name in ("replace", "rename", "link", "remove", "unlink", "rmdir", "fsync"):
         monkeypatch.setattr(os, name, guarded(getattr(os, name)))
     create = LocalPath.create
 
@@ -82,20 +82,21 @@ def recover(path):
     try:
         return tfless.load(path)
     except errors.MissingFileError as error:
-        assert all(name in str(error) for name in os.listdir(path.parent) if ".tfless-" in name)
+        folder = path if path.is_dir() else path.parent
+        assert all(name in str(error) for name in os.listdir(folder) if ".tfless-" in name)
         return tfless.load(re.search(r"is whole at (.*?)\. Open", str(error))[1])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("interrupt", [kill, full_disk])
 @pytest.mark.parametrize("onto_source", [False, True])
-@pytest.mark.parametrize("name", ["model", "model.safetensors"])
+@pytest.mark.parametrize("name", ["model", "model.safetensors", "sharded.safetensors"])
 def test_every_step(tmp_path, interrupt, onto_source, name):
     seen = set()
     for step in itertools.count():
         target = tmp_path / str(step) / name
         source = target if onto_source else tmp_path / f"source{step}" / name
-        shards = {"max_shard_size": 800} if name == "model" else {}
+        shards = {"max_shard_size": 800} if name != "model.safetensors" else {}
         for path in {source, target}:
             tfless.save(path, dict.fromkeys("ab", np.ones(100)), **shards)
 

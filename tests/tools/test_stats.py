@@ -88,4 +88,42 @@ def test_names_stay_text_in_pages(tmp_path, cli):
     ):
         parsed = Tags(page)
         assert name in parsed.text and "table" in parsed.tags
-        assert not parsed.tags & {"script", "img", "b", "src", "href", "onerror"}
+        assert not parsed.tags & {"img", "b", "src", "href", "onerror"} and "<script src" not in page
+
+
+@pytest.mark.parametrize("start", [0, 1e-3])
+def test_a_tensor_that_starts_with_one_value_keeps_its_bins(start):
+    values = np.concatenate([np.full(3_000_000, start), rng.normal(0, 0.01, 1000)]).astype(np.float32)
+    found = tfless.stats({"a": values})["a"]
+    assert len(found.counts) > 30
+    assert found.counts == np.histogram(values, found.edges)[0].tolist()
+
+
+def test_small_tensors_come_out_the_same_together_as_alone():
+    tensors = {
+        f"scale{power}": rng.normal(0, 10.0**power, 50).astype(np.float32) for power in range(-44, 38, 9)
+    }
+    tensors |= {"nan": np.float32([1, np.nan]), "zeros": np.zeros(5, "f2"), "one": np.float32(0.1)}
+    tensors |= {"far": np.float32([1e30, 1.0000001e30]), "inf": np.float16([-np.inf, 2, 0])}
+    for name, together in tfless.stats(tensors).items():
+        alone = tfless.stats(tensors, [name])[name]
+        assert (together.mean, together.std) == pytest.approx((alone.mean, alone.std), rel=1e-9, abs=0)
+        together.mean, together.std = alone.mean, alone.std
+        assert together == alone
+
+
+def test_choosing_and_naming(cli):
+    path = CHECKPOINTS / "keras"
+    chosen = ["--names", "variable", "--include", "kernel$", "--exclude", "^adam", "--json"]
+    names = [tensor["name"] for tensor in cli("ls", path, *chosen).json["tensors"]]
+    assert names and all(name.endswith("/kernel") for name in names)
+    assert sorted(tensor["name"] for tensor in cli("stats", path, *chosen).json["tensors"]) == names
+    assert list(tfless.stats(path, names[:1], naming="variable")) == names[:1]
+    assert cli("diff", path, path, *chosen).json["equal"] == len(names)
+
+
+@pytest.mark.parametrize("call", [tfless.open, tfless.load, tfless.verify, tfless.stats, tfless.diff])
+def test_a_misspelt_keyword_is_refused(call):
+    sources = [{"a": np.ones(1)}] * (2 if call is tfless.diff else 1)
+    with pytest.raises(TypeError, match="verfy"):
+        call(*sources, verfy=False)

@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tfless
 from tfless import dtypes, xla
 from tfless.errors import Error
 from tfless.proto.schema import message_class
@@ -49,3 +50,12 @@ def test_a_type_that_xla_lacks_is_named(dtype):
 def test_a_type_that_numpy_lacks_is_named(given, named):
     with pytest.raises(Error, match=named):
         xla.to_numpy_dtype(given)
+
+
+def test_numpy_type_numbers():
+    for member in xla.PrimitiveType:
+        if member in tfless.dtypes.BY_XLA_ENUM:
+            assert xla.to_primitive_type(member.dtype.numpy.num) is member
+    assert xla.to_primitive_type(np.dtype(np.longlong).num) is xla.PrimitiveType.S64
+    assert xla.to_primitive_type(np.int32(np.dtype(object).num)) is xla.PrimitiveType.TUPLE
+    assert not any(map(xla.is_valid_numpy_type, (np.dtype("M8").num, np.dtype("U").num, -1, 9999, True)))

@@ -121,5 +121,6 @@ def _other_model(location: Location, quest: Quest) -> Match | None:
     """What the path would have meant to a command that takes every format."""
     if quest is not TENSORS:
         with suppress(Error):
-            return search(location, TENSORS)
+            match = search(location, TENSORS)
+            return match if match and match.format not in quest.formats else None
     return None

@@ -17,6 +17,7 @@ from tfless.storage.location import Location
 from tfless.tensors.units import some
 
 _ARCHIVE_SUFFIX = re.compile(r"\.(?:zip|task|tar|tgz|tar\.(?:gz|bz2|xz))\Z", re.IGNORECASE)
+_BUNDLE = ".task"
 _GZIP = b"\x1f\x8b"
 _TAR_MAGIC = slice(257, 263)
 
@@ -37,7 +38,21 @@ def enter_archives(location: Location) -> Location | None:
         return None
     from tfless.storage.archive import enter
 
-    return enter(place) / inner
+    root = enter(place)
+    steps = inner.split("/")
+    for count, step in enumerate(steps, 1):
+        if step.lower().endswith(_BUNDLE) and (bundle := _inner_bundle(root / "/".join(steps[:count]))):
+            return bundle / "/".join(steps[count:])
+    return root / inner
+
+
+def _inner_bundle(member: Location) -> Location | None:
+    """MediaPipe's bundles hold bundles. No other archive within an archive is entered."""
+    if not (member.name.lower().endswith(_BUNDLE) and member.is_file() and _is_archive(member, True)):
+        return None
+    from tfless.storage.archive import enter
+
+    return enter(member)
 
 
 def only_model_in(place: Location, typed: Location, quest: Quest) -> Location:
@@ -91,7 +106,7 @@ def _is_zipped_model(location: Location) -> bool:
     return any(location.name.lower().endswith(row.suffixes) or row.module.find(location) for row in zips)
 
 
-def _models(top: Location, formats: Sequence[Format]) -> Iterator[Location]:
+def _models(top: Location, formats: Sequence[Format], is_inner: bool = False) -> Iterator[Location]:
     """The models in `top` and below it. One that is a whole folder speaks for all that is below."""
     folders = [top]
     for folder in folders:
@@ -101,3 +116,6 @@ def _models(top: Location, formats: Sequence[Format]) -> Iterator[Location]:
             continue
         yield from (match.found.location for match in matches)
         folders += [folder / name for name in folder.children() if (folder / name).is_dir()]
+        if not is_inner:
+            for bundle in filter(None, (_inner_bundle(folder / name) for name in folder.children())):
+                yield from _models(bundle, formats, is_inner=True)

@@ -29,8 +29,8 @@ def nothing_at(location: Location, quest: Quest, other: Match | None) -> Error:
     if other is not None:
         kind = ForeignFolderError if location.is_dir() else UnimplementedError
         return kind(
-            f"it holds no {quest.noun}, but a sound {other.format.title}. `tfless ls` lists its tensors, and "
-            "tfless.open reads them.",
+            f"it is not a {quest.noun}. Its format is: {other.format.title}. `tfless ls` lists its tensors, "
+            "and tfless.open reads them.",
             path=str(location),
         )
     location.require_access()

@@ -44,6 +44,11 @@ class LocalPath(Location):
             return LocalPath(os.path.dirname(os.path.realpath(self.path)))
         return LocalPath(os.path.dirname(self._shown), os.path.dirname(self.path))
 
+    def named(self) -> Location:
+        if not self.name and os.path.basename(self._shown[:-1]) not in ("", os.curdir, os.pardir):
+            return LocalPath(self._shown[:-1], self.path[:-1])
+        return super().named()
+
     def __truediv__(self, relative: str) -> LocalPath:
         # A drive or leading slash would discard this folder, and on Windows could name another host.
         relative = os.path.splitdrive(relative)[1].lstrip("/" + os.sep)

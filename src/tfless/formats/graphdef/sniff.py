@@ -41,18 +41,7 @@ class Form(NamedTuple):
     is_text: bool
 
 
-HEAD_BYTES = _HEAD_BYTES
-
-
-def text_damage(head: bytes) -> None:
-    return None
-
-
 def sniff(source: Source) -> Form | None:
-    if isinstance(source, bytes):
-        from tfless.storage.source import BytesSource
-
-        source = BytesSource(source)
     scanner = Scanner(source, _HEAD_BYTES)
     whole = scanner.whole()
     if _is_graph(scanner, whole):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import zlib
 from enum import StrEnum
+from itertools import chain, islice
 from typing import NamedTuple
 
 from tfless.errors import DataLossError
@@ -35,6 +36,7 @@ class Identity(NamedTuple):
 
 
 _ELEMENT_TYPE, _MOST_ELEMENT_TYPES = 2, 64  # In a ShapeProto, which has no field 1.
+_MOST_PARTS = 8
 _NAME = re.compile(rb"[^\x00-\x1f]+")
 # With spaces, comments and the optional colon before a brace taken out.
 _TEXT_STARTS = {
@@ -65,44 +67,56 @@ def identify_dump(source: Source) -> Identity | None:
 
 def _binary_kind(scanner: Scanner) -> Kind | None:
     whole = scanner.whole()
-    if _is_module(scanner, whole):
+    if _is_module(scanner, [whole]):
         return Kind.MODULE
+    firsts: list[Field] = []  # Parts of one message, here. In a graph, they are its thousands of nodes.
     for field in scanner.glimpse(whole):
-        if field.wire_type == BYTES and (kind := _kind_with(scanner, field)):
+        kind = None
+        if field.number == 1 and field.wire_type == BYTES:
+            firsts.append(field)
+            kind = _kind_by_first_field(scanner, firsts)
+        elif field.number in (2, 3) and field.wire_type == BYTES:
+            kind = _kind_by_values(scanner, field)
+        if kind or len(firsts) == _MOST_PARTS:
             return kind
-        if field.number == 1 and field.start < field.end:
-            break  # Every graph has thousands of these.
     try:
         length, start = scanner.varint(0)
     except DataLossError:
         return None
     framed = Field(0, BYTES, start, min(start + length, whole.end), 0)
-    return Kind.FRAMED if any(_is_module(scanner, it) for it in scanner.glimpse_of(framed, 1)) else None
+    return Kind.FRAMED if _is_module(scanner, _first_fields(scanner, [framed])) else None
 
 
-def _kind_with(scanner: Scanner, field: Field) -> Kind | None:
-    """The message that could have this field. Tools also write snapshots that have no module."""
-    inner = next(scanner.glimpse_of(field, 1), None) if field.number <= 3 else None
-    if field.number == 1:
-        if _is_module(scanner, field):
-            return Kind.UNOPTIMIZED
-        if inner and _is_module(scanner, inner):
-            return Kind.SNAPSHOT
-        return Kind.LITERAL if _is_shape(scanner, field) else None
-    if inner and _is_shape(scanner, inner):  # An argument or the result.
+def _kind_by_first_field(scanner: Scanner, parts: list[Field]) -> Kind | None:
+    if _is_module(scanner, parts):
+        return Kind.UNOPTIMIZED
+    if _is_module(scanner, _first_fields(scanner, parts)):
         return Kind.SNAPSHOT
-    if inner and field.number == 2 and any(_is_shape(scanner, it) for it in scanner.glimpse_of(inner, 1)):
+    return Kind.LITERAL if _is_shape(scanner, parts[-1]) else None
+
+
+def _kind_by_values(scanner: Scanner, field: Field) -> Kind | None:
+    """Tools also write snapshots that have no module."""
+    inner = _first_fields(scanner, [field])
+    if any(_is_shape(scanner, part) for part in inner):  # An argument or the result.
+        return Kind.SNAPSHOT
+    if field.number == 2 and any(_is_shape(scanner, part) for part in _first_fields(scanner, inner)):
         return Kind.UNOPTIMIZED
     return None
 
 
-def _is_module(scanner: Scanner, module: Field) -> bool:
+def _first_fields(scanner: Scanner, parts: list[Field]) -> list[Field]:
+    found = (field for part in parts for field in scanner.glimpse_of(part, 1))
+    return list(islice(found, _MOST_PARTS))
+
+
+def _is_module(scanner: Scanner, parts: list[Field]) -> bool:
     """A name, and a computation with a name of its own.
 
     A TensorFlow node also has two names and a field 3, but that holds the name of an input.
     """
     has_name = has_computation = False
-    for field in scanner.glimpse(module):
+    for field in chain.from_iterable(map(scanner.glimpse, parts)):
         if field.number in (1, 2) and not _is_name(scanner, field):
             return False
         has_name = has_name or field.number == 1
