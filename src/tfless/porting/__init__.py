@@ -1,8 +1,8 @@
 """Weights between TensorFlow and PyTorch or Flax. See docs/porting.md.
 
-    file ──inventory──▶ weights ──renaming, sources──▶ source layers ─┐
-                                                                      ├─matching, rules──▶ plan ──▶ transfer
-    model ──targets──▶ layers to fill ────────────────────────────────┘
+file ──inventory──▶ weights ──renaming, sources──▶ source layers ─┐
+                                                                  ├─matching, rules──▶ plan ──▶ transfer
+model ──targets──▶ layers to fill ────────────────────────────────┘
 """
 
 from tfless.porting.layers import Target

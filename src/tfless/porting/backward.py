@@ -35,13 +35,15 @@ def port_back(
 ) -> TensorFile:
     """A view of `source` with a copy of the model's values, to give to `save`.
 
-    Pass the arguments that `port` took. Every other tensor, such as optimizer state, stays as it is. With
-    `use_ema`, each weight's moving average gets the model's value too.
+    Pass the arguments that `port` took. A weight's moving average gets the model's value too, with or without
+    `use_ema`. Every other tensor, such as optimizer state, stays as it is.
     """
     framework_of(model)
     with api.opened(source, storage_options=storage_options) as file:
         if quantized := next((key for key in file if file.quantization(key)), None):
-            reason = "it is quantized, and tfless does not quantize. Port back into the model's float original."
+            reason = (
+                "it is quantized, and tfless does not quantize. Port back into the model's float original."
+            )
             raise PortError(reason, path=file.path, tensor=quantized)
         plan = make_plan(file, model, Choices(rename, exclude, by_order, strict, use_ema, forget_bias))
         values: dict[str, Array] = {}
@@ -50,7 +52,6 @@ def port_back(
                 if not np.array_equal(values.setdefault(key, array), array, equal_nan=True):
                     reason = "several layers share it, but the model has different values for them."
                     raise PortError(reason, path=file.path, tensor=key)
-        values |= {average: values[weight] for weight, average in plan.averages.items()}
     return edit(source, replace=values, storage_options=storage_options)
 
 

@@ -31,7 +31,9 @@ def fit(source: SourceLayer, target: Target) -> Fit:
     if not target.rule.converters.keys() - {"plain"}:
         raise Misfit(f"{type(target.module).__name__} has no rule; give it one with porting.add_rule")
     kinds = " or ".join(source.readings) or "of no known kind"
-    raise Misfit(f"it is {kinds}, and {type(target.module).__name__} takes {' or '.join(target.rule.converters)}")
+    raise Misfit(
+        f"it is {kinds}, and {type(target.module).__name__} takes {' or '.join(target.rule.converters)}"
+    )
 
 
 def apply_rule(convert: Convert, weights: Weights, source: SourceLayer, target: Target) -> dict[str, Value]:

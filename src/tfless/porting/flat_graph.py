@@ -58,7 +58,11 @@ class _Flattener:
         self._add_body(model.meta_graph.graph_def.node, None, {}, 0)
 
     def _add_body(
-        self, protos: Sequence[Message], function: str | None, arguments: Mapping[str, Output | None], depth: int
+        self,
+        protos: Sequence[Message],
+        function: str | None,
+        arguments: Mapping[str, Output | None],
+        depth: int,
     ) -> _Body:
         self._room -= len(protos) + len(arguments) + 1
         if self._room < 0 or depth > _DEEPEST_CALL:

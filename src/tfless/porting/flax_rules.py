@@ -136,7 +136,9 @@ RULES = {
     "Embed": Rule({"embedding": conversions.as_it_is("embeddings", "embedding")}),
     "BatchNorm": Rule({"batch_norm": conversions.norm(_SCALE_AND_SHIFT | _STATISTICS)}, _EPSILON),
     "LayerNorm": Rule({"layer_norm": conversions.norm(_SCALE_AND_SHIFT)}, _EPSILON),
-    "GroupNorm": Rule({"group_norm": conversions.norm(_SCALE_AND_SHIFT)}, _EPSILON | {"groups": "num_groups"}),
+    "GroupNorm": Rule(
+        {"group_norm": conversions.norm(_SCALE_AND_SHIFT)}, _EPSILON | {"groups": "num_groups"}
+    ),
     "InstanceNorm": Rule(
         {"group_norm": conversions.norm(_SCALE_AND_SHIFT)}, _EPSILON | {"groups": "num_features"}
     ),

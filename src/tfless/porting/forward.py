@@ -11,6 +11,7 @@ from tfless.porting.targets import framework_of
 from tfless.porting.transfer import Fill, transfer
 from tfless.storage.paths import StorageOptions
 from tfless.tensors.quantization import dequantized
+from tfless.tools.edit import edit
 from tfless.tools.naming import Patterns, Renames
 
 
@@ -49,5 +50,5 @@ def port(
             for pair in plan.pairs
             for name, parameter in pair.target.parameters.items()
         ]
-        transfer(file, fills, plan.averages)
+        transfer(edit(file, use_ema=True) if use_ema else file, fills)
     return plan.report

@@ -92,7 +92,9 @@ def _scalar_operand(op: Op) -> float | None:
     for position in (1, 0):
         value = np.asarray(_constant(op.input(position), []))
         if value.size == 1 and value.dtype.kind == "f":
-            return float(str(value.reshape(())))  # As it was typed: 0.001, not float32's 0.0010000000474974513.
+            return float(
+                str(value.reshape(()))
+            )  # As it was typed: 0.001, not float32's 0.0010000000474974513.
     return None
 
 

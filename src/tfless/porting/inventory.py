@@ -129,7 +129,9 @@ def _use_variable_name(weight: Weight, label: Label, owners: Mapping[str, Collec
     scope, _, leaf = label.variable.rpartition("/")
     path_scope = weight.scopes[0]
     weight.leaf = weight.leaf.lstrip("_") or weight.leaf
-    if weight.leaf not in LEAVES and (leaf in LEAVES or (leaf and _UNNAMED_PATH.search("/".join(label.path)))):
+    if weight.leaf not in LEAVES and (
+        leaf in LEAVES or (leaf and _UNNAMED_PATH.search("/".join(label.path)))
+    ):
         is_listed = label.path[:-1] != _owner(label)
         if is_listed and len(owners[scope]) == 1:
             weight.scopes, weight.leaf = [scope], leaf
@@ -196,6 +198,8 @@ def _follow_graph(weights: list[Weight], uses: list[Use], is_frozen: bool) -> li
             ordered.append(replace(weight, scopes=names, leaf=leaf, kind=use.kind, config=config))
     for weight in rest.values():
         dtype, shape, nbytes = weight.spec
-        if not is_frozen or (dtype.is_floating and shape and nbytes):  # The rest are axes, shapes and factors.
+        if not is_frozen or (
+            dtype.is_floating and shape and nbytes
+        ):  # The rest are axes, shapes and factors.
             ordered.append(weight)
     return ordered

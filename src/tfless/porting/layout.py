@@ -49,7 +49,9 @@ def relayout(
     doubtful: dict[str, list[str]] = {}
     for layer in join_attention(list_layers(weights), even_flat=False):
         try:
-            choices = _choices(layer, layout, next((said[key] for key in layer.stored_keys() if key in said), None))
+            choices = _choices(
+                layer, layout, next((said[key] for key in layer.stored_keys() if key in said), None)
+            )
         except Misfit as misfit:
             reason = f"{layer.name} cannot be laid out for {layout}: {misfit.reason}. Or use --exclude."
             raise PortError(reason, path=file.path) from None

@@ -98,7 +98,9 @@ class Matching:
         return names.common_prefix(target.name for target in self._all_targets)
 
     def _source_forms(self, texts: Iterable[str]) -> list[str]:
-        return [form for text in texts for it in self._source_prefixes for form in names.short_forms(text, it)]
+        return [
+            form for text in texts for it in self._source_prefixes for form in names.short_forms(text, it)
+        ]
 
     def _whole_source(self, source: SourceLayer) -> list[str]:
         return [names.plain_form(names.words(name)) for name in source.names]
@@ -188,7 +190,9 @@ class Matching:
             return self._source_forms(block for name in source.names for block in _blocks(name))
 
         def target_blocks(target: Target) -> list[str]:
-            return [form for it in _blocks(target.name) for form in names.short_forms(it, self._target_prefix)]
+            return [
+                form for it in _blocks(target.name) for form in names.short_forms(it, self._target_prefix)
+            ]
 
         ours, theirs = _index(self.sources, source_blocks), _index(self.targets, target_blocks)
         shared = ours.keys() & theirs.keys() - names.renumbered(ours, theirs)
@@ -200,7 +204,11 @@ class Matching:
             self._by_shape(sources, targets, by_order)
 
     def _by_shape(
-        self, sources: list[SourceLayer], targets: list[Target], by_order: bool, allow_spare_biases: bool = False
+        self,
+        sources: list[SourceLayer],
+        targets: list[Target],
+        by_order: bool,
+        allow_spare_biases: bool = False,
     ) -> None:
         for rivals in self._rivals(sources, targets, allow_spare_biases):
             count = len(rivals.sources)
@@ -212,7 +220,9 @@ class Matching:
                 for (source, target), found in zip(pairs, fits, strict=True):
                     self._pair(source, target, "shape" if count == 1 else "order", found)
 
-    def _rivals(self, sources: list[SourceLayer], targets: list[Target], allow_spare_biases: bool) -> list[Tie]:
+    def _rivals(
+        self, sources: list[SourceLayer], targets: list[Target], allow_spare_biases: bool
+    ) -> list[Tie]:
         """The layers in sets, such that none fits a layer of another set."""
         alike_sources = _index(sources, lambda source: [_source_outline(source)])
         alike_targets = _index(targets, lambda target: [_target_outline(target)])
@@ -254,7 +264,11 @@ class Matching:
         theirs = _index(self.targets, lambda target: list(target.rule.converters))
         for kind in sorted(ours.keys() & theirs.keys() - {"plain"}):
             source, target = ours[kind][0], theirs[kind][0]
-            if len(ours[kind]) == len(theirs[kind]) == 1 and source in self.sources and target in self.targets:
+            if (
+                len(ours[kind]) == len(theirs[kind]) == 1
+                and source in self.sources
+                and target in self.targets
+            ):
                 try:
                     fit(source, target)
                 except Misfit as misfit:
@@ -306,7 +320,9 @@ def _blocks(name: str) -> list[str]:
 
 def _source_outline(source: SourceLayer) -> Hashable:
     """The same for layers that fit the same targets."""
-    shapes = [(kind, leaf, it.shape) for kind, weights in source.readings.items() for leaf, it in weights.items()]
+    shapes = [
+        (kind, leaf, it.shape) for kind, weights in source.readings.items() for leaf, it in weights.items()
+    ]
     return source.direction, source.obstacle, *shapes
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tfless.errors import Error, InvalidArgumentError
+from tfless.errors import Error
 from tfless.porting import settings
 from tfless.porting.inventory import take_inventory
 from tfless.porting.layers import SourceLayer
@@ -16,7 +15,7 @@ from tfless.porting.report import Pairing, PortError, Report
 from tfless.porting.sources import join_attention, list_layers
 from tfless.porting.targets import framework_of, list_targets
 from tfless.tensors.file import TensorFile
-from tfless.tensors.units import counted, some
+from tfless.tensors.units import counted
 from tfless.tools.naming import Patterns, Renames
 
 _MOST_LISTED = 12
@@ -35,7 +34,6 @@ class Choices(NamedTuple):
 
 class Plan(NamedTuple):
     pairs: list[Pair]
-    averages: Mapping[str, str]  # With `use_ema`, the key of each weight's moving average.
     report: Report
 
 
@@ -60,7 +58,7 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
     used = {key for pair in pairs for key in pair.source.stored_keys()}
     filled = {parameter.identity for pair in pairs for parameter in pair.target.parameters.values()}
     counters = {key for source in sources if source.is_optional for key in source.stored_keys()} - used
-    averages = _averages(file, used, choices.use_ema)
+    averages = {weight: average for average, weight in file.roles.averages.items() if weight in used}
     problems = [*_mismatches(found), *(it for pair in pairs for it in settings.conflicts(pair, framework))]
     notes = [*inventory.notes, *settings.cautions(pairs, inventory.layers, framework)]
     if averages and not choices.use_ema:
@@ -86,21 +84,7 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
     )
     if found.ties or not pairs or (choices.strict and problems):
         raise _refusal(report, file.path, can_relax=bool(pairs) and not found.ties)
-    return Plan(pairs, averages, report)
-
-
-def _averages(file: TensorFile, used: set[str], is_wanted: bool) -> dict[str, str]:
-    copies = defaultdict(list)
-    for average, weight in file.roles.averages.items():
-        if weight in used:
-            copies[weight].append(average)
-    if is_wanted and used and not copies:
-        raise InvalidArgumentError("no weight has a moving-average (EMA) copy to use.", path=file.path)
-    for weight, averages in copies.items():
-        if is_wanted and len(averages) > 1:
-            reason = f"it has several moving averages: {some(averages)}. Leave out all but one with tfless.edit."
-            raise InvalidArgumentError(reason, path=file.path, tensor=weight)
-    return {weight: averages[0] for weight, averages in copies.items()}
+    return Plan(pairs, report)
 
 
 def _pairings(pairs: Sequence[Pair], shown: Mapping[str, str]) -> Iterator[Pairing]:

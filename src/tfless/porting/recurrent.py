@@ -18,7 +18,9 @@ RESET_BEFORE = (
 _KINDS_BY_GATES = {1: "rnn", 3: "gru", 4: "lstm"}
 _DIRECTION = re.compile(r"(?i)(?:(forward|backward)(?:_\w+)?|(fw|bw))")
 _LEVEL = re.compile(r"(?i)cell_?(\d+)")
-_WRAPPER = re.compile(r"(?i)(?:\w*?_)?(?:multi_?rnn|basic_?rnn|basic_?lstm|lstm|gru|rnn|fused|block)_?cell(?:_\d+)?|cell|Linear")
+_WRAPPER = re.compile(
+    r"(?i)(?:\w*?_)?(?:multi_?rnn|basic_?rnn|basic_?lstm|lstm|gru|rnn|fused|block)_?cell(?:_\d+)?|cell|Linear"
+)
 
 
 class Place(NamedTuple):

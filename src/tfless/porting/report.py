@@ -54,7 +54,9 @@ class Report:
     def _remarks(self) -> list[str]:
         summary = f"Filled {counted(len(self.pairings), 'parameter')}"
         if self.unfilled or self.unused:
-            summary += f"; left {len(self.unfilled):,} unfilled and {counted(len(self.unused), 'weight')} unused"
+            summary += (
+                f"; left {len(self.unfilled):,} unfilled and {counted(len(self.unused), 'weight')} unused"
+            )
         if self.ignored:
             summary += f"; ignored {counted(len(self.ignored), 'other tensor')}"
         problems = [f"Problem: {problem}" for problem in self.problems]

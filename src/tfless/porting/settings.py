@@ -177,7 +177,9 @@ def _keys_after_flatten(layers: Sequence[Layer]) -> set[str]:
             is_map, is_flattened = True, False
         elif layer.kind.startswith("Global"):
             is_map = False
-        elif layer.kind == "Flatten" or (layer.kind == "Reshape" and len(layer.config.get("target_shape", ())) == 1):
+        elif layer.kind == "Flatten" or (
+            layer.kind == "Reshape" and len(layer.config.get("target_shape", ())) == 1
+        ):
             is_map, is_flattened = False, is_map
         elif layer.kind == "Dense" and is_flattened:
             keys.update(layer.weights.values())

@@ -92,7 +92,9 @@ def _groups(weights: Sequence[Weight]) -> list[_Group]:
     latest: dict[str, _Group] = {}
     for weight in weights:
         inner, _, leaf = weight.leaf.rpartition("/")
-        scopes = [f"{scope}/{inner}".strip("/") for scope in weight.scopes]
+        is_stacked = weight.kind in _WRAPPED and inner.rpartition("/")[2].isdecimal()
+        step = re.sub(r"\d+$", r"cell_\g<0>", inner) if is_stacked else inner
+        scopes = [f"{scope}/{step}".strip("/") for scope in weight.scopes]
         if scopes[0].endswith("/projection") and vocabulary.TF1_LSTM.search(scopes[0].rpartition("/")[0]):
             scopes, leaf = [scope.rpartition("/")[0] for scope in scopes], "projection"
         kind, config = _unwrap(weight.kind, weight.config, inner)
@@ -111,13 +113,18 @@ def _unwrap(kind: str, config: Mapping[str, Any], inner: str) -> tuple[str, Mapp
     """The class and settings of the layer inside a wrapper."""
     while kind in _WRAPPED:
         wrapped = config.get(_WRAPPED[kind])
-        if inner == "backward" and config.get("backward_layer"):
+        if inner.startswith("backward") and config.get("backward_layer"):
             wrapped = config["backward_layer"]
         if not isinstance(wrapped, Mapping) or not isinstance(wrapped.get("config"), Mapping):
             return "", {}
         backwards = config.get("go_backwards") if kind == "RNN" else wrapped["config"].get("go_backwards")
-        config = {**wrapped["config"], "go_backwards": bool(backwards) and not inner}
+        config = {**wrapped["config"], "go_backwards": bool(backwards) and "ward" not in inner}
         kind = str(wrapped.get("class_name"))
+        if kind == "StackedRNNCells":
+            cells = {str(level): cell for level, cell in enumerate(config.get("cells") or ())}
+            kind, config = "RNN", {"cell": cells.get(inner.rpartition("/")[2]), "go_backwards": backwards}
+    if inner and vocabulary.kinds_of_class(kind) is None and not vocabulary.has_no_equivalent(kind):
+        return "", {}  # A custom layer's settings need not be those of the layers inside it.
     return kind, config
 
 
@@ -195,7 +202,9 @@ def _layers_of(group: _Group) -> Iterator[SourceLayer]:
         yield _placed(found)
     if "gamma" in own or "beta" in own or "moving_mean" in own:
         weights = take(*_NORM_WEIGHTS)
-        kinds = ["layer_norm", "group_norm"] if "beta" in weights else ["rms_norm", "layer_norm", "group_norm"]
+        kinds = (
+            ["layer_norm", "group_norm"] if "beta" in weights else ["rms_norm", "layer_norm", "group_norm"]
+        )
         kinds = ["batch_norm"] if "moving_mean" in weights else kinds
         yield layer(dict.fromkeys(kinds, weights), weights)
     for leaf, kind in (("embeddings", "embedding"), ("alpha", "prelu")):
@@ -251,7 +260,9 @@ def _kernel_readings(weights: Weights, leaf: str, group: _Group) -> dict[str, We
     if kernel.ndim == 2 and bias is None and (leaf != "kernel" or group.kind == "embedding"):
         readings["embedding"] = {"embeddings": kernel}
     is_projection = vocabulary.PROJECTION.fullmatch(group.scopes[0].rpartition("/")[2])
-    is_einsum = group.kind == "EinsumDense" or (kernel.ndim == 3 and (is_projection or (bias and bias.ndim == 2)))
+    is_einsum = group.kind == "EinsumDense" or (
+        kernel.ndim == 3 and (is_projection or (bias and bias.ndim == 2))
+    )
     if is_einsum or (kernel.ndim == 3 and kernel.shape[0] == 1):  # The last is GPT-2's.
         readings["dense"] = weights
     return readings

@@ -104,7 +104,9 @@ RULES = {
     "EmbeddingBag": _EMBEDDING,
     "_BatchNorm": Rule({"batch_norm": conversions.norm(_SCALE_AND_SHIFT | _STATISTICS)}, _EPSILON),
     "LayerNorm": Rule({"layer_norm": conversions.norm(_SCALE_AND_SHIFT)}, _EPSILON),
-    "GroupNorm": Rule({"group_norm": conversions.norm(_SCALE_AND_SHIFT)}, _EPSILON | {"groups": "num_groups"}),
+    "GroupNorm": Rule(
+        {"group_norm": conversions.norm(_SCALE_AND_SHIFT)}, _EPSILON | {"groups": "num_groups"}
+    ),
     "_InstanceNorm": Rule(
         {"group_norm": conversions.norm(_SCALE_AND_SHIFT)}, _EPSILON | {"groups": "num_features"}
     ),

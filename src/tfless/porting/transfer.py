@@ -7,7 +7,7 @@ rest is read a second time, in batches that are transposed while they are still 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,9 +40,8 @@ class _Task(NamedTuple):
     region: Region | None  # Of the stored tensor, if the value is only that with its axes permuted.
 
 
-def transfer(file: TensorFile, fills: Sequence[Fill], stand_ins: Mapping[str, str]) -> None:
-    """`stand_ins` has the keys to read in place of others."""
-    mover = _Mover(file, stand_ins)
+def transfer(file: TensorFile, fills: Sequence[Fill]) -> None:
+    mover = _Mover(file)
     tasks = [task for fill in mover.without_repeats(fills) for task in mover.cut_up(fill)]
     # A second download would cost more than the memory does.
     room = math.inf if file.tuning.threads else _KEPT_BYTES
@@ -82,9 +81,8 @@ def _settle(all_checks: Sequence[PendingChecks]) -> None:
 
 
 class _Mover:
-    def __init__(self, file: TensorFile, stand_ins: Mapping[str, str]) -> None:
+    def __init__(self, file: TensorFile) -> None:
         self._file = file
-        self._stand_ins = stand_ins
         self._memory: dict[int, Array | None] = {}
 
     def without_repeats(self, fills: Sequence[Fill]) -> list[Fill]:
@@ -109,7 +107,7 @@ class _Mover:
         memory = self._memory[fill.parameter.identity] = fill.parameter.memory()
         permutation = as_permutation(fill.value)
         if memory is not None and permutation:
-            key = self._key(permutation[0])
+            key = permutation[0]
             dtype, shape, nbytes = self._file.spec(key)
             if nbytes > _BATCH_BYTES and dtype.size and self._file.is_splittable(key):
                 for region in cut(shape, _BATCH_BYTES // dtype.size):
@@ -120,13 +118,13 @@ class _Mover:
     def size(self, task: _Task) -> int:
         if task.region:
             return _BATCH_BYTES
-        return sum(self._file.spec(self._key(key)).nbytes for key in task.fill.value.stored_keys())
+        return sum(self._file.spec(key).nbytes for key in task.fill.value.stored_keys())
 
     def read(self, task: _Task, checks: PendingChecks) -> Array:
         """The task's values, in the parameter's dtype and axes."""
         parameter, value = task.fill
         keys = value.stored_keys()
-        arrays = self._file.read([(self._key(key), task.region) for key in keys], checks)
+        arrays = self._file.read([(key, task.region) for key in keys], checks)
         try:
             array = np.asarray(value.compute(dict(zip(keys, arrays, strict=True))))
             return convert(array, parameter.dtype, self._file.path, keys[0] if keys else parameter.name)
@@ -144,9 +142,6 @@ class _Mover:
         if task.region and (permutation := as_permutation(value)):
             memory = take(memory, [task.region[axis] for axis in permutation[1]])
         _copy(array, memory)
-
-    def _key(self, key: str) -> str:
-        return self._stand_ins.get(key, key)
 
 
 def convert(array: Array, dtype_name: str, path: str, key: str) -> Array:
