@@ -26,7 +26,9 @@ def trained(library, prefix):
         for weight in layer.weights
     }
     values = {names[id(weight)]: weight.numpy() for weight in model.weights}
-    for weight, average in zip(model.trainable_weights, model.optimizer._model_variables_moving_average):
+    for weight, average in zip(
+        model.trainable_weights, model.optimizer._model_variables_moving_average, strict=True
+    ):
         values["average/" + names[id(weight)]] = average.numpy()
     np.savez(FOLDER / f"{prefix}-expected.npz", **values)
     return model

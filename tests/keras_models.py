@@ -1,4 +1,4 @@
-"""Small models that both Keras 2 and Keras 3 can build. A judge imports this; each function takes its `keras`."""
+"""Small models that Keras 2 and Keras 3 can both build. A judge imports this, and gives its `keras`."""
 
 import numpy as np
 
@@ -52,6 +52,18 @@ def sequences(keras):
     x = layers.EinsumDense("abc,cd->abd", (5, 4), bias_axes="d", name="einsum")(x)
     x = layers.ConvLSTM1D(2, 1, name="moving")(layers.Reshape((5, 2, 2))(x))
     return keras.Model(tokens, x)
+
+
+def recurrent(keras):
+    """What TensorFlow 2.4 has of the above. Its default names and its cells get counters."""
+    layers = keras.layers
+    tokens = keras.Input((5,))
+    x = layers.Embedding(7, 4)(tokens)
+    x = layers.LSTM(4, return_sequences=True)(layers.LSTM(4, return_sequences=True)(x))
+    x = layers.Bidirectional(layers.GRU(2, return_sequences=True))(x)
+    x = layers.MultiHeadAttention(2, 2)(x, x)
+    x = layers.DepthwiseConv2D(1)(layers.Reshape((5, 2, 2))(layers.TimeDistributed(layers.Dense(4))(x)))
+    return keras.Model(tokens, layers.Dense(2)(layers.Dropout(0.1)(layers.Dense(2)(x))))
 
 
 def nested(keras, frozen=()):
@@ -143,6 +155,7 @@ def subclassed(keras):
 
 def inputs_of(name):
     shapes = {"convolutions": (6, 6, 3), "sequences": (5,), "blocks": (3, 4), "subclassed": (3, 4)}
+    shapes["recurrent"] = shapes["sequences"]
     return np.random.RandomState(1).uniform(0, 3, (8, *shapes.get(name, (4,)))).astype("float32")
 
 

@@ -21,7 +21,7 @@ def find(location: Location) -> Found | None:
         index = location.parent / f"{location.name}.index.json"
         if location.name.endswith(".h5") and index.is_file():
             return find(index)
-        return containers.find_folder(location) if location.is_dir() else None
+        return containers.find_folder(location)
     if location.name in containers.MEMBERS and (found := containers.find_folder(location.parent)):
         return found
     with closing(location.open()) as source:
@@ -37,6 +37,6 @@ def open(found: Found, options: Options) -> KerasFile:
 
 
 def writer(target: Location, tensors: TensorFile, options: WriteOptions) -> Writer:
-    from tfless.formats.keras.writer import KerasWriter
+    from tfless.formats.keras.saving import KerasWriter
 
     return KerasWriter(target, tensors, options)

@@ -1,4 +1,4 @@
-"""The tree of layers that a model's JSON config describes, before any weight is found. Nothing in it is run."""
+"""The tree of layers that a model's JSON config describes, before any weight is found. Nothing is run."""
 
 from __future__ import annotations
 
@@ -122,20 +122,25 @@ def _inner_layers(node: Node) -> Iterator[tuple[str | None, Mapping[str, Any]]]:
         yield "backward_layer", as_mapping(config.get("backward_layer")) or forward
 
 
-def carries_code(kind: str, config: Mapping[str, Any]) -> bool:
-    """Whether a layer's config holds Python bytecode, at any depth."""
-    values: list[Any] = [{"class_name": kind, "config": config}]
+def objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Every JSON object in a config, at any depth."""
+    values = [value]
     for value in values:
         if isinstance(value, list):
             values += value
         elif isinstance(value, dict):
-            # Keras 2 marks a Lambda's function and output shape alike. A named function is only a name.
-            marks = (value.get("function_type"), value.get("output_shape_type"))
-            if value.get("class_name") == "__lambda__" or "lambda" in marks:
-                return True
-            if value.get("class_name") == "Lambda" and isinstance(
-                as_mapping(value.get("config")).get("function"), list
-            ):
-                return True
             values += value.values()
+            yield value
+
+
+def carries_code(kind: str, config: Mapping[str, Any]) -> bool:
+    """Whether a layer's config holds Python bytecode. A named function is only a name."""
+    for entry in objects_in({"class_name": kind, "config": config}):
+        function = as_mapping(entry.get("config")).get("function")
+        if entry.get("class_name") == "Lambda" and isinstance(function, list):
+            return True
+        if entry.get("class_name") == "__lambda__":
+            return True
+        if "lambda" in (entry.get("function_type"), entry.get("output_shape_type")):
+            return True
     return False

@@ -175,7 +175,7 @@ class KerasFile(StoredFile):
     def describe(self) -> Description:
         from tfless.formats.keras.summary import summarise
 
-        return summarise(self.path, self.format, self.meaning, self._specs)
+        return summarise(self, self.meaning.layers)
 
     def intact_specs(self) -> tuple[Mapping[str, Spec], list[Error]]:
         specs, problems = super().intact_specs()

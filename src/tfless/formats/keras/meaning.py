@@ -27,9 +27,9 @@ class Meaning:
     ) -> None:
         self._specs = specs
         self.layout = ""  # "named" or "numbered"; empty for HDF5 that is not Keras's.
-        self.version = ""
+        self._version = ""
         self.config: dict[str, Any] = {}
-        self.optimizer: dict[str, Any] = {}  # Its class and config.
+        self._optimizer: dict[str, Any] = {}  # Its class and config.
         self.optimizer_groups: list[str] = []
         self.model = Model(Node("", is_model=True, is_ordered=False), 3)
         self.roles = Roles()
@@ -41,6 +41,8 @@ class Meaning:
             self._read_named(files[0], group)
         elif package or any(map(numbered.is_numbered, files)):
             self._read_numbered(files, package)
+        self.model.version = self._version
+        self.model.optimizer = as_text(self._optimizer.get("class_name"))
 
     @cached_property
     def layers(self) -> Layers:
@@ -56,12 +58,12 @@ class Meaning:
         self.layout = "named"
         attributes = {**contents.attributes(group), **contents.attributes("")}
         texts = {name: attribute.text for name, attribute in attributes.items()}
-        self.version = texts.get("keras_version", "")
+        self._version = texts.get("keras_version", "")
         if texts.get("model_config"):
             self.config = containers.parse_json(texts["model_config"], "its model_config")
         if texts.get("training_config"):
             training = containers.parse_json(texts["training_config"], "its training_config")
-            self.optimizer = as_mapping(training.get("optimizer_config"))
+            self._optimizer = as_mapping(training.get("optimizer_config"))
         layers = named.stored_layers(contents, group)
         weights = [weight for stored in layers.values() for weight in stored]
         state = named.stored_in(contents, named.OPTIMIZER_GROUP) if group else []
@@ -70,7 +72,7 @@ class Meaning:
                 reason = "the model lists it, but the file does not hold it. Fetch the file again."
                 raise contents.unreadable.get(weight.key, DataLossError(reason)).about(tensor=weight.key)
         has_scopes = any("/" in weight.path for weight in weights)
-        generation = _generation(self.version) or (2 if has_scopes else 1)
+        generation = _generation(self._version) or (2 if has_scopes else 1)
         self.model = named.read_model(layers, self.config, self._specs, generation)
         if generation == 1 or texts.get("backend") == "theano":
             self._doubt_convolutions()
@@ -89,10 +91,10 @@ class Meaning:
     def _read_numbered(self, files: Sequence[Contents], package: containers.Package | None) -> None:
         self.layout = "numbered"
         if package:
-            self.version = as_text(package.document(containers.METADATA).get("keras_version"))
+            self._version = as_text(package.document(containers.METADATA).get("keras_version"))
             self.config = package.document(containers.CONFIG)
-            self.optimizer = as_mapping(as_mapping(self.config.get("compile_config")).get("optimizer"))
-        generation = _generation(self.version) or (2 if numbered.is_from_keras_2(files) else 3)
+            self._optimizer = as_mapping(as_mapping(self.config.get("compile_config")).get("optimizer"))
+        generation = _generation(self._version) or (2 if numbered.is_from_keras_2(files) else 3)
         root = numbered.folders_of(files, generation)
         optimizers = numbered.take_optimizers(root, self._specs)
         self.optimizer_groups = list(optimizers)
@@ -104,7 +106,7 @@ class Meaning:
             self.roles.others.update(dict.fromkeys(folder.all_keys(), "optimizer"))
         if "optimizer" in optimizers:
             state = State(self.model, self._specs, self.roles, self.labels)
-            state.add_numbered(optimizers["optimizer"], self.optimizer)
+            state.add_numbered(optimizers["optimizer"], self._optimizer)
 
 
 def _generation(version: str) -> int | None:

@@ -57,6 +57,8 @@ class Node:
 class Model:
     root: Node
     generation: int  # Of the Keras that wrote it: 1, 2 or 3.
+    version: str = ""  # In full, where the file has it.
+    optimizer: str = ""  # Its class, likewise.
     variables: dict[str, str] = field(default_factory=dict)  # Names to use as they are, by key.
     transient: set[str] = field(default_factory=set)  # Keys that are no weights to Keras: an RNN's state.
 

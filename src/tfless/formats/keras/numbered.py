@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tfless.formats.keras import classes
-from tfless.formats.keras.config import name_inner_layers, skeleton
+from tfless.formats.keras.config import name_inner_layers, objects_in, skeleton
 from tfless.formats.keras.hdf5.contents import Contents
 from tfless.formats.keras.model import Model, Node, require_depth
 from tfless.tensors.pieces import Spec
@@ -62,16 +63,9 @@ def is_numbered(contents: Contents) -> bool:
 def is_from_keras_2(files: Iterable[Contents]) -> bool:
     """For a file that records no version. Where this misses one, the two layouts are the same."""
     steps = {step for contents in files for group in contents.groups for step in group.split("/")}
-    return (
-        "_layer_checkpoint_dependencies" in steps
-        or "metrics" in steps
-        or any("\\" in it for it in steps)
-        or _has_private_projections(steps)
-    )
-
-
-def _has_private_projections(steps: set[str]) -> bool:
-    return "_query_dense" in steps and "query_dense" not in steps and "_softmax" in steps
+    has_private_projections = "_query_dense" in steps and "query_dense" not in steps
+    has_backslashes = any("\\" in step for step in steps)
+    return has_private_projections or has_backslashes or "_layer_checkpoint_dependencies" in steps
 
 
 def folders_of(files: Iterable[Contents], generation: int) -> Folder:
@@ -135,7 +129,6 @@ class _Reader:
         self._generation = generation
         self._config = config
         self._filled: dict[tuple[str, str], Node] = {}
-        self._entries: dict[str, Mapping[str, Any]] | None = None
 
     def fill(self, node: Node, folder: Folder, path: str) -> None:
         keys = folder.numbered_keys()
@@ -151,11 +144,11 @@ class _Reader:
                     self._rename(child, found[child])
                 self.fill(child, found[child], f"{path}{child.step}/")
                 self._filled.setdefault((child.name, child.kind), child)
-            elif twin := self._filled.get((child.name, child.kind)) if node.is_model else None:
-                child.weights, child.children = twin.weights, twin.children
+            elif "name" in child.config:
+                self._share(child)
         known = len(node.children)
         taken = set(found.values())
-        for step, member in _objects_in(folder, ""):
+        for step, member in _held_by(folder, ""):
             if member not in taken and member.all_keys():
                 node.children.append(self._discover(step, member, node, path))
         if len(node.children) > known:
@@ -163,15 +156,25 @@ class _Reader:
             node.is_ordered = node.is_ordered and len(node.children) == 1
             name_inner_layers(node, self._generation)
 
+    def _share(self, node: Node) -> None:
+        """A layer with no group of its own was stored where another model or wrapper has it."""
+        twin = self._filled.get((node.name, node.kind))
+        if twin and not any(it.is_model for it in twin.walk()):
+            node.weights, node.children = twin.weights, twin.children
+            return
+        for child in node.children:
+            if "name" in child.config:
+                self._share(child)
+
     def _folders_of_children(self, node: Node, folder: Folder) -> dict[Node, Folder]:
         if not node.children:
             return {}
-        objects = dict(_objects_in(folder, ""))
+        objects = dict(_held_by(folder, ""))
         if node.is_model and self._generation == 2:
             return self._match_by_class(node, objects)
         if node.is_model:
             by_name = {member.name: step for step, member in objects.items()}
-            if "" not in by_name:
+            if by_name.keys() <= {child.name for child in node.children}:
                 for child in node.children:
                     child.step = by_name.get(child.name)
         return {child: objects[child.step] for child in node.children if child.step in objects}
@@ -204,7 +207,7 @@ class _Reader:
         """An object that no config lists."""
         attribute, _, member = step.rpartition("/")
         name = folder.name
-        entry = self._entry_named(name)
+        entry = self._entries.get(name) if name else None
         if entry is None:
             kind = classes.class_named(member) if attribute else self._class_of(folder)
             entry = {"class_name": kind}
@@ -236,31 +239,23 @@ class _Reader:
         if node.kind in ("", "RNNCell"):
             node.kind = self._class_of(folder) or (node.kind if folder.variables else "")
 
-    def _entry_named(self, name: str) -> Mapping[str, Any] | None:
-        """A layer that was passed to a class of the user's own is in that one's config."""
-        if self._entries is None:
-            self._entries = {}
-            repeated = set()
-            values: list[Any] = [self._config.get("config")]
-            for value in values:
-                if isinstance(value, list):
-                    values += value
-                elif isinstance(value, dict):
-                    values += value.values()
-                    own = classes.as_mapping(value.get("config")).get("name")
-                    if isinstance(own, str) and "trainable" in value["config"]:
-                        if self._entries.setdefault(own, value) != value:
-                            repeated.add(own)
-            for own in repeated:
-                del self._entries[own]
-        return self._entries.get(name) if name else None
+    @cached_property
+    def _entries(self) -> dict[str, Mapping[str, Any] | None]:
+        """Layers that were passed to a class of the user's own, and so are in its config, by name."""
+        entries: dict[str, Mapping[str, Any] | None] = {}
+        for entry in objects_in(self._config.get("config")):
+            config = classes.as_mapping(entry.get("config"))
+            name = classes.as_text(config.get("name"))
+            if "trainable" in config and entries.setdefault(name, entry) != entry:
+                entries[name] = None  # Two layers have that name.
+        return entries
 
 
-def _objects_in(folder: Folder, prefix: str) -> Iterator[tuple[str, Folder]]:
+def _held_by(folder: Folder, prefix: str) -> Iterator[tuple[str, Folder]]:
     """The objects that a folder holds, itself or in lists, with their steps. Numbers sort as numbers."""
     for step in sorted(folder.members, key=classes.without_counter):
         member = folder.members[step]
         if member.places or (prefix and classes.without_counter(step)[0] != "container"):
             yield prefix + step, member
         else:
-            yield from _objects_in(member, f"{prefix}{step}/")
+            yield from _held_by(member, f"{prefix}{step}/")

@@ -1,8 +1,7 @@
 """The Keras 2 model in a TensorFlow checkpoint's object graph, with the classes that a SavedModel adds.
 
 A functional or sequential model's children are `layer-0`, `layer-1`, ...; any other object's are its Python
-attributes, in the order that they were set. keras_metadata.pb has, in field 1, each layer's node (2),
-identifier (4) and JSON (5). Up to TensorFlow 2.4 the same JSON is in saved_model.pb.
+attributes, in the order that they were set.
 """
 
 from __future__ import annotations
@@ -10,31 +9,25 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from tfless.errors import Error, ResourceExhaustedError, StorageError
+from tfless.errors import Error, ResourceExhaustedError
 from tfless.formats.keras import classes
 from tfless.formats.keras.config import described, name_inner_layers, number_members
-from tfless.formats.keras.containers import parse_json, require_config_size
+from tfless.formats.keras.containers import parse_json
 from tfless.formats.keras.model import Layers, Model, Node, require_depth
-from tfless.proto.schema import Message, parse
-from tfless.proto.wire import Scanner
+from tfless.formats.keras.saved_model import MODEL_MARKS, Record, SavedModel, is_saved_model
+from tfless.proto.schema import Message
 from tfless.storage.location import Location
-from tfless.storage.source import BytesSource, Source
+from tfless.tensors.checksums import require_damage
 from tfless.tensors.file import Label, TensorFile
-
-if TYPE_CHECKING:
-    from tfless.tensors.pieces import Shape
+from tfless.tensors.pieces import Shape
 
 # A layer that several models share is listed under each. This bounds the listings, for each object.
 MAX_LAYER_SHARING = 16
 
 _LAYER = re.compile(r"layer(?:_with_weights)?-(\d{1,9})")
-_MODEL_MARKS = ("_tf_keras_model", "_tf_keras_network", "_tf_keras_sequential")
-_LAYER_MARKS = (*_MODEL_MARKS, "_tf_keras_layer", "_tf_keras_rnn_layer", "_tf_keras_input_layer")
 # What saving adds to each layer: second ways to the same variables, and what is no weight.
 _ADDED = frozenset(
     {"keras_api", "variables", "trainable_variables", "non_trainable_variables", "layers", "signatures"}
@@ -47,6 +40,7 @@ _ADDED = frozenset(
         "root",
     }
 )
+_TRANSIENT = ("states", "_random_generator", "_rng")
 _KERAS_3_MARKS = ("_operations", "_inbound_nodes", "_functional", "_kernel")
 
 
@@ -63,7 +57,7 @@ class Graph(Protocol):
 def layers_of(file: TensorFile, graph: Graph, folder: Location) -> Layers:
     """The layers in a checkpoint, whose files are in `folder`. Empty unless Keras 2 clearly saved it."""
     try:
-        reader = _Reader(file, graph, _SavedModel(folder, graph))
+        reader = _Reader(file, graph, SavedModel(folder))
         model = reader.read()
     except Error as error:
         raise error.about(path=file.path) from None
@@ -72,79 +66,17 @@ def layers_of(file: TensorFile, graph: Graph, folder: Location) -> Layers:
 
 def relabel(labels: dict[str, Label], file: TensorFile, graph: Graph, folder: Location) -> dict[str, Label]:
     """Name a SavedModel's variables as those of the same model's other files are named."""
-    if not graph.children or "layer-0" not in graph.children[0] or not _is_saved_model(folder):
+    if not graph.children or "layer-0" not in graph.children[0] or not is_saved_model(folder):
         return labels
     try:
         model = layers_of(file, graph, folder).model
-    except StorageError:
-        raise
-    except Error:  # The checkpoint's own names will do.
+    except Error as error:  # The checkpoint's own names will do.
+        require_damage(error)
         return labels
     if model.root.kind:
         for key, label in model.labels().items():
             labels[key] = labels.get(key, label)._replace(variable=label.variable)
     return labels
-
-
-def _is_saved_model(variables: Location) -> bool:
-    return variables.name == "variables" and (variables.parent / "saved_model.pb").is_file()
-
-
-class _Record(NamedTuple):
-    identifier: str
-    metadata: bytes | str
-
-
-class _SavedModel:
-    """What the files beside `variables` add. A bare checkpoint has none of it."""
-
-    def __init__(self, variables: Location, graph: Graph) -> None:
-        self._folder = variables.parent if _is_saved_model(variables) else None
-        self._graph = graph
-
-    @cached_property
-    def records(self) -> dict[int, _Record]:
-        """Keras's layers, by node."""
-        if self._folder is None:
-            return {}
-        metadata = self._folder / "keras_metadata.pb"
-        if metadata.is_file():
-            with closing(metadata.open()) as source:
-                require_config_size(source.size, metadata.name)
-                records = dict(_records_in(BytesSource(source.read(0, source.size), source.name)))
-        else:
-            users = (node.user_object for node in self._objects)
-            records = {number: _Record(it.identifier, it.metadata) for number, it in enumerate(users)}
-        return {number: it for number, it in records.items() if it.identifier in _LAYER_MARKS and it.metadata}
-
-    def is_trainable(self, number: int) -> bool:
-        return number >= len(self._objects) or bool(self._objects[number].variable.trainable)
-
-    @cached_property
-    def _objects(self) -> Sequence[Message]:
-        if self._folder is None:
-            return []
-        with closing((self._folder / "saved_model.pb").open()) as source:
-            scanner = Scanner(source)
-            for meta_graph in (field for field in scanner.fields() if field.number == 2):
-                for field in scanner.fields(meta_graph.start, meta_graph.end):
-                    if field.number == 7:
-                        return list(
-                            parse("graph", "SavedObjectGraph", scanner.read(field.start, field.end)).nodes
-                        )
-        return []
-
-
-def _records_in(source: Source) -> Iterator[tuple[int, _Record]]:
-    scanner = Scanner(source)
-    for record in (field for field in scanner.fields() if field.number == 1):
-        fields = {field.number: field for field in scanner.fields(record.start, record.end)}
-        if 4 in fields and 5 in fields:
-            identifier, metadata = (scanner.read(fields[it].start, fields[it].end) for it in (4, 5))
-            yield (
-                fields[2].value if 2 in fields else 0,
-                _Record(identifier.decode(errors="replace"), metadata),
-            )
 
 
 class _Held(NamedTuple):
@@ -156,7 +88,7 @@ class _Held(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, file: TensorFile, graph: Graph, saved: _SavedModel) -> None:
+    def __init__(self, file: TensorFile, graph: Graph, saved: SavedModel) -> None:
         self._file = file
         self._children = graph.children
         self._graph = graph
@@ -180,9 +112,17 @@ class _Reader:
         self.is_keras = top in self._records or "layer-0" in self._children[top]
         root = self._layer(top, "model", (0,))
         root.is_model = True
-        if top not in self._records:
-            self._judge_bare(root)
-        return Model(root, 2, transient=self._transient)
+        model = Model(root, 2, transient=self._transient)
+        if top in self._records:
+            entry = self._entry(self._records[top])
+            optimizer = classes.as_mapping(
+                classes.as_mapping(entry.get("training_config")).get("optimizer_config")
+            )
+            model.version = classes.as_text(entry.get("keras_version"))
+            model.optimizer = classes.as_text(optimizer.get("class_name")).rpartition(">")[2]
+        else:
+            _judge_order(root, self._file, self._trained_keys())
+        return model
 
     def _top(self) -> int | None:
         """The model's node: the root, or the one model in a tf.train.Checkpoint or a tf.Module."""
@@ -216,7 +156,7 @@ class _Reader:
         record = self._records.get(number)
         node = described(self._entry(record)) if record else Node(fallback)
         listed = self._listed(number)
-        node.is_model = bool(listed) or (record is not None and record.identifier in _MODEL_MARKS)
+        node.is_model = bool(listed) or (record is not None and record.identifier in MODEL_MARKS)
         ancestors = (*ancestors, number)
         for place, child in enumerate(listed):
             if child not in ancestors:
@@ -232,9 +172,9 @@ class _Reader:
             self._name_from_variables(node, own)
         return node
 
-    def _entry(self, record: _Record) -> dict[str, Any]:
+    def _entry(self, record: Record) -> dict[str, Any]:
         entry = parse_json(record.metadata, "the metadata of a Keras layer")
-        if record.identifier in _MODEL_MARKS:  # Its layers have records of their own.
+        if record.identifier in MODEL_MARKS:  # Its layers have records of their own.
             entry["config"] = {"name": entry.get("name")}
         return entry
 
@@ -268,7 +208,7 @@ class _Reader:
             seen.add(child)
             members = self._children[child]
             if child in self._variables:
-                if attribute == "states":
+                if attribute in _TRANSIENT:
                     self._transient.add(self._variables[child][0])
                 elif self._weight_key(child):
                     own.append(child)
@@ -356,22 +296,6 @@ class _Reader:
             self._scopes[node] = scope
             node.name = scope.rpartition("/")[2]
 
-    def _judge_bare(self, root: Node) -> None:
-        """Keras lists a layer's trainable weights first, and a checkpoint does not say which those are."""
-        trained = self._trained_keys()
-        for node in root.walk():
-            node.untrained = {name for name, key in node.weights.items() if trained and key not in trained}
-        for layer in () if trained else root.children:
-            owners = [node for node in layer.walk() if node.weights]
-            is_statistic = [name in classes.STATISTICS for node in owners for name in node.weights]
-            shapes = [tuple(self._file.spec(key).shape for key in node.weights.values()) for node in owners]
-            has_twins = any(node.is_model for node in layer.walk()) and len(set(shapes)) < len(shapes)
-            if is_statistic != sorted(is_statistic) or has_twins:
-                layer.order_doubt = "holds layers whose order in the file depends on which of them are frozen"
-            for node, own in zip(owners, shapes, strict=True):
-                if not classes.KNOWN_WEIGHTS.issuperset(node.weights) and len(set(own)) < len(own):
-                    layer.order_doubt = "has weights whose order depends on which of them are trainable"
-
     def _trained_keys(self) -> set[str]:
         """The weights that have a slot in the optimizer, by its list of them or by the slot's name."""
         roles = self._file.roles
@@ -385,6 +309,24 @@ class _Reader:
         return keys | {
             key for key, name in self._variables.values() if name in named and roles.of(key) == "weight"
         }
+
+
+def _judge_order(root: Node, file: TensorFile, trained: set[str]) -> None:
+    """Keras lists a layer's trainable weights first, and in a checkpoint only slots show which those are."""
+    if trained:
+        for node in root.walk():
+            node.untrained = {name for name, key in node.weights.items() if key not in trained}
+        return
+    for layer in root.children:
+        owners = [node for node in layer.walk() if node.weights]
+        is_statistic = [name in classes.STATISTICS for node in owners for name in node.weights]
+        shapes = [tuple(file.spec(key).shape for key in node.weights.values()) for node in owners]
+        has_twins = any(node.is_model for node in layer.walk()) and len(set(shapes)) < len(shapes)
+        if is_statistic != sorted(is_statistic) or has_twins:
+            layer.order_doubt = "holds layers whose order in the file depends on which of them are frozen"
+        for node, own in zip(owners, shapes, strict=True):
+            if not classes.KNOWN_WEIGHTS.issuperset(node.weights) and len(set(own)) < len(own):
+                layer.order_doubt = "has weights whose order depends on which of them are trainable"
 
 
 def _name_parts(held: list[_Held]) -> None:

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tfless.errors import printable
-from tfless.formats.keras.classes import as_text
 from tfless.formats.keras.config import carries_code
-from tfless.formats.keras.meaning import Meaning
-from tfless.tensors.file import Description
+from tfless.formats.keras.model import Layers, Node
+from tfless.tensors.file import Description, TensorFile
 from tfless.tensors.layers import Layer
 from tfless.tensors.pieces import Spec
 from tfless.tensors.units import counted
@@ -19,29 +18,36 @@ _WIDEST_COLUMN = 60
 _MOST_WEIGHTS_SHOWN = 6
 
 
-def summarise(path: str, title: str, meaning: Meaning, specs: Mapping[str, Spec]) -> Description:
-    root = meaning.model.root
-    with_code = _layers_with_code(meaning)
-    layers = [_record(layer, specs) for layer in meaning.layers]
-    weights = [key for key in specs if meaning.roles.of(key) == "weight"]
-    optimizer = as_text(meaning.optimizer.get("class_name")) or None
+def describe(file: TensorFile) -> Description | None:
+    """For a file of another format, such as a SavedModel's variables; None unless it has Keras layers."""
+    layers = file.layers()
+    return summarise(file, layers) if isinstance(layers, Layers) and layers else None
+
+
+def summarise(file: TensorFile, listed: Layers) -> Description:
+    model, root, specs = listed.model, listed.model.root, file.intact_specs()[0]
+    with_code = _layers_with_code(root)
+    layers = [_record(layer, specs) for layer in listed]
+    weights = [key for key in specs if file.roles.of(key) == "weight"]
+    parameters = _count(weights, specs)
     facts = {
-        "path": path,
-        "format": title,
-        "keras_version": meaning.version or None,
+        "path": file.path,
+        "format": file.format,
+        "keras_version": model.version or None,
         "name": root.name or None,
         "kind": root.kind or None,
-        "parameters": _count(weights, specs),
-        "optimizer": optimizer,
+        "parameters": parameters,
+        "optimizer": model.optimizer or None,
         "layers": layers,
         "layers_with_code": with_code,
     }
-    writer = f"written by Keras {meaning.version}" if meaning.version else "with no Keras version recorded"
-    lines = [f"{path}: {title}, {writer}"]
+    writer = f"written by Keras {model.version}" if model.version else "with no Keras version recorded"
     totals = [counted(len(layers), "layer")] if layers else []
-    totals.append(counted(facts["parameters"], "parameter"))
-    model = f"{root.kind} model {root.name!r}" if root.kind else "Weights only"
-    lines.append(f"{model}: {', '.join(totals)}" + (f"; optimizer {optimizer}" if optimizer else ""))
+    totals.append(counted(parameters, "parameter"))
+    if model.optimizer:
+        totals.append(f"optimizer {model.optimizer}")
+    title = f"{root.kind} model {root.name!r}" if root.kind else "Weights only"
+    lines = [f"{file.path}: {file.format}, {writer}", f"{title}: {', '.join(totals)}"]
     if layers:
         lines += ["", *_table(layers)]
     else:
@@ -52,9 +58,9 @@ def summarise(path: str, title: str, meaning: Meaning, specs: Mapping[str, Spec]
     return Description(facts, list(map(printable, lines)))
 
 
-def _layers_with_code(meaning: Meaning) -> list[str]:
+def _layers_with_code(root: Node) -> list[str]:
     names = []
-    models = [("", meaning.model.root)]
+    models = [("", root)]
     for prefix, model in models:
         if not any(child.config for child in model.children) and carries_code(model.kind, model.config):
             names.append(prefix[:-1] or model.name)  # A subclassed model, with the code in its own config.

@@ -99,8 +99,9 @@ class KerasWriter(FileWriter):
         is_renamed = any(self._names.get(name) != name for name in tensors)
         if are_paths and (is_renamed or not is_keras):
             return writing.Plan({name: name for name in tensors}, {VARIABLES})
-        if isinstance(original, KerasFile) and original.meaning.layout == "numbered":
-            if original.meaning.model.generation == 3:
+        if isinstance(original, KerasFile):
+            meaning = original.meaning
+            if meaning.layout == "numbered" and meaning.model.generation == 3:
                 return self._copy(original, is_whole=False)
         return self._in_names(plans.numbered_plan(self._model()), needs_all=False)
 
@@ -120,17 +121,17 @@ class KerasWriter(FileWriter):
         layers = self._original.layers()
         if not isinstance(layers, Layers) or not layers.model.root.all_keys():
             raise InvalidArgumentError(
-                "Keras matches weights to layers by class or position, and the source records no Keras layers. "
-                "Convert a Keras file, or a SavedModel or checkpoint from Keras 2; or give these tensors to one "
-                "with --values-from."
+                "Keras matches weights to layers by class or position, and the source records no Keras "
+                "layers. Convert a Keras file, or a SavedModel or checkpoint from Keras 2; or give these "
+                "tensors to one with --values-from."
             )
         model = layers.model
-        if model.generation < 3:
-            if names := [it.name for it in model.root.walk() if "hard_sigmoid" in it.config.values()]:
-                self._notes.append(
-                    f"Keras 3's hard_sigmoid is not Keras 2's, so for the same outputs give {some(names)} "
-                    "clip(0.2 * x + 0.5, 0, 1) in its place."
-                )
+        names = [it.name for it in model.root.walk() if "hard_sigmoid" in it.config.values()]
+        if names and model.generation < 3:
+            self._notes.append(
+                f"Keras 3's hard_sigmoid is not Keras 2's, so for the same outputs give {some(names)} "
+                "clip(0.2 * x + 0.5, 0, 1) in its place."
+            )
         self._transient = model.transient
         return model
 
@@ -179,8 +180,8 @@ class KerasWriter(FileWriter):
         if missing := [key for key in plan.datasets.values() if key not in self._names]:
             if needs_all:
                 raise InvalidArgumentError(
-                    f"Keras could not load the file without {some(missing)}. Keep them, or write a .weights.h5 "
-                    "file, for load_weights with skip_mismatch=True."
+                    f"Keras could not load the file without {some(missing)}. Keep them, or write a "
+                    ".weights.h5 file, for load_weights with skip_mismatch=True."
                 )
             self._notes.append(f"The file lacks {some(missing)}, so load it with skip_mismatch=True.")
         plan.datasets = {path: self._names[key] for path, key in plan.datasets.items() if key in self._names}
@@ -196,13 +197,13 @@ class KerasWriter(FileWriter):
         transient = {self._names.get(key) for key in self._transient}
         if strays := [name for name in rest if tensors.roles.of(name) == "weight" and name not in transient]:
             raise InvalidArgumentError(
-                f"no layer of the model has a place for {some(strays)}. Leave them out with --exclude PATTERN, "
-                "or write another format."
+                f"no layer of the model has a place for {some(strays)}. Leave them out with --exclude "
+                "PATTERN, or write another format."
             )
         if state := [name for name in rest if tensors.roles.of(name) in ("optimizer", "ema")]:
             self._notes.append(
-                f"Left out {counted(len(state), 'tensor')} of the optimizer: Keras takes its state only whole, "
-                "and in the layout that it was saved in."
+                f"Left out {counted(len(state), 'tensor')} of the optimizer: Keras takes its state only "
+                "whole, and in the layout that it was saved in."
             )
         if rest:
             self._notes[:0] = tensors.notes()

@@ -1,0 +1,147 @@
+"""What the Keras writer puts where, and what it refuses. tests/conformance has Keras load the results."""
+
+import itertools
+import shutil
+import tracemalloc
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+from storage.test_publish import full_disk, kill
+
+import tfless
+from tfless import errors
+
+from support import DATA
+
+KERAS = DATA / "keras"
+
+
+def layout(path):
+    """Each object's shape, if it is a dataset, and its attributes."""
+    found = {}
+
+    def add(name, item):
+        attributes = {
+            key: (item.attrs.get_id(key).dtype, np.asarray(it).tolist()) for key, it in item.attrs.items()
+        }
+        found[name] = (getattr(item, "shape", None), attributes)
+
+    with h5py.File(path) as file:
+        add("", file)
+        file.visititems(add)
+    return found
+
+
+@pytest.mark.parametrize("name", ["keras2.h5", "keras2.keras", "keras2-saved-model", "keras3.h5"])
+def test_weights_go_where_keras_3_puts_them(tmp_path, name):
+    saved = tfless.convert(KERAS / name, tmp_path / "new.weights.h5")
+    assert any("of the optimizer" in note for note in saved.notes)
+    by_keras = {
+        key: it for key, it in layout(KERAS / "keras3.weights.h5").items() if it[0] and "layers" in key
+    }
+    assert {key: it for key, it in layout(tmp_path / "new.weights.h5").items() if it[0]} == by_keras
+    with (
+        h5py.File(tmp_path / "new.weights.h5") as file,
+        np.load(KERAS / f"{name[:6]}-expected.npz") as values,
+    ):
+        assert np.array_equal(file["layers/dense_1/vars/0"], values["encoder/kernel"])
+        assert np.array_equal(file["layers/batch_normalization/vars/2"], values["norm/moving_mean"])
+
+
+@pytest.mark.parametrize("name", ["keras2-checkpoint", "keras2-saved-model", "keras2.keras"])
+def test_the_positional_layout(tmp_path, name):
+    tfless.convert(KERAS / name, tmp_path / "new.h5")
+    assert tfless.diff(tmp_path / "new.h5", KERAS / "keras2-weights.h5").same
+    with h5py.File(tmp_path / "new.h5") as file:
+        assert list(file.attrs["layer_names"]) == [b"hidden", b"norm", b"encoder", b"head"]
+
+
+@pytest.mark.parametrize("name", ["keras2.h5", "keras3.h5", "keras3.weights.h5"])
+def test_a_copy_changes_nothing(tmp_path, name):
+    tfless.convert(KERAS / name, tmp_path / name)
+    assert layout(tmp_path / name) == layout(KERAS / name)
+    assert tfless.diff(tmp_path / name, KERAS / name).same
+
+
+def test_an_archive_keeps_its_config_and_assets(tmp_path):
+    folder = shutil.copytree(KERAS / "keras3-folder", tmp_path / "model")
+    (folder / "assets/layers/lookup").mkdir(parents=True)
+    (folder / "assets/layers/lookup/vocabulary.txt").write_text("a b")
+    tfless.convert(folder, tmp_path / "first.keras")
+    tfless.convert(tmp_path / "first.keras", tmp_path / "second.keras", drop_optimizer=True)
+    with zipfile.ZipFile(tmp_path / "second.keras") as archive:
+        assert archive.testzip() is None
+        assert archive.read("config.json") == (folder / "config.json").read_bytes()
+        assert archive.read("assets/layers/lookup/vocabulary.txt") == b"a b"
+    assert len(tfless.load(tmp_path / "second.keras")) == 9
+
+
+def test_shards_and_loaded_weights_become_one_file(tmp_path):
+    tfless.convert(KERAS / "sharded", tmp_path / "joined.weights.h5")
+    tfless.save(tmp_path / "dict.weights.h5", tfless.load(KERAS / "sharded"))
+    for path in tmp_path.iterdir():
+        assert tfless.diff(path, KERAS / "keras3.weights.h5").same
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "edits", "message"),
+    [
+        ("keras2-checkpoint", "new.weights.h5", {}, r"classes of 'hidden', 'norm'.* such as new\.h5"),
+        ("keras2-weights.h5", "new.weights.h5", {}, "classes of 'hidden'"),
+        ("keras3.weights.h5", "new.h5", {}, "no recorded place"),
+        ("keras2.h5", "new.keras", {}, "copy of another .keras"),
+        ("keras3.keras", "new.keras", {"exclude": "dense_1"}, "without 'layers/dense_1/vars/0'"),
+        (
+            "keras3.keras",
+            "new.keras",
+            {"transform": {"layers/batch_normalization/vars/2": np.diag}},
+            "fixes the shapes",
+        ),
+        ("keras2.h5", "new.h5", {"cast": "bfloat16"}, "cannot hold bfloat16"),
+        ("keras2-expected.npz", "new.h5", {}, "records no Keras layers"),
+    ],
+)
+def test_refusals(tmp_path, source, target, edits, message):
+    with pytest.raises(errors.InvalidArgumentError, match=message):
+        tfless.convert(KERAS / source, tmp_path / target, **edits)
+    assert not list(tmp_path.iterdir())
+
+
+def test_damage_in_the_source_is_not_published(tmp_path):
+    data = bytearray((KERAS / "keras3.keras").read_bytes())
+    data[data.index(tfless.load(KERAS / "keras3.keras")["layers/dense/vars/0"].tobytes())] ^= 1
+    (tmp_path / "model.keras").write_bytes(data)
+    with pytest.raises(errors.ChecksumError):
+        tfless.convert(tmp_path / "model.keras", tmp_path / "new.keras")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
+
+
+def test_writing_streams(tmp_path):
+    values = np.arange(16 << 20, dtype="f4").reshape(4096, -1)
+    with h5py.File(tmp_path / "old.weights.h5", "w") as file:
+        file["vars/0"], file["vars/1"] = values, values[0]
+    tracemalloc.start()
+    try:
+        tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5")
+        assert tracemalloc.get_traced_memory()[1] < values.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    with h5py.File(tmp_path / "new.weights.h5") as file:
+        assert np.array_equal(file["vars/0"], values) and np.array_equal(file["vars/1"], values[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("interrupt", [kill, full_disk])
+@pytest.mark.parametrize("name", ["keras3.keras", "keras3.h5"])
+def test_an_interrupted_write_leaves_the_old_file_or_the_new(tmp_path, interrupt, name):
+    counts = set()
+    for step in itertools.count():
+        path = shutil.copy(KERAS / name, tmp_path / f"{step}-{name}")
+        if not interrupt(
+            step, lambda path=path: tfless.convert(path, path, overwrite=True, drop_optimizer=True)
+        ):
+            break
+        counts.add(len(tfless.load(path)))
+    assert counts == {32, 9}
