@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # The dense size of all of a model's sparse tensors, over the size of its file.
 MAX_SPARSE_EXPANSION = 1000
 FREE_SPARSE_BYTES = 64 << 20
+_ENCODED_TYPES = frozenset(("string", *schema.PACKED_BITS))
 
 
 class _Stored(NamedTuple):
@@ -170,9 +171,10 @@ class LiteFile(StoredFile):
 
     def simple_piece(self, name: str) -> SimplePiece | None:
         constant = self._constants.get(name)
-        if constant is None or constant.sparsity or isinstance(spec := constant.spec, Error):
+        if constant is None or constant.sparsity or BIG_ENDIAN_HOST:
             return None
-        if spec.dtype.is_object or spec.dtype.name in schema.PACKED_BITS or BIG_ENDIAN_HOST:
+        spec = constant.spec
+        if isinstance(spec, Error) or spec.dtype.name in _ENCODED_TYPES:
             return None
         if not 0 < spec.nbytes <= constant.size <= self._contents.size - constant.offset:
             return None

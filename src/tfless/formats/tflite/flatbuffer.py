@@ -62,14 +62,15 @@ _Located = tuple[bytes, int, int, tuple[int, ...]]
 class Columns:
     """Many tables of one kind, read a field at a time: several times faster than a table at a time."""
 
-    def __init__(self, kind: type[Any], tables: list[_Located]) -> None:
+    def __init__(self, kind: type[Any], tables: list[_Located], present: set[int]) -> None:
         self._kind = kind
         self._tables = tables
+        self._present = present  # The numbers of the fields that any table of the kind has had so far.
 
     def __getitem__(self, field: str) -> list[int]:
         number = self._kind._fields.index(field)
         code, default = _CODES[self._kind][number], self._kind._field_defaults[field]
-        if code == UNUSED:
+        if number not in self._present:
             return [default] * len(self._tables)
         unpack = _FIELDS[code].unpack_from
         if code == LINK:
@@ -86,7 +87,7 @@ class Columns:
         return len(self._tables)
 
     def only(self, indexes: Iterable[int]) -> Columns:
-        return Columns(self._kind, [self._tables[index] for index in indexes])
+        return Columns(self._kind, [self._tables[index] for index in indexes], self._present)
 
 
 class Flatbuffer:
@@ -99,6 +100,7 @@ class Flatbuffer:
         self._page_bits = _REMOTE_PAGE_BITS if self._remote else _LOCAL_PAGE_BITS
         self._pages: dict[int, bytes] = {}
         self._layouts: dict[type, dict[int, _Layout]] = defaultdict(dict)
+        self._present: dict[type, set[int]] = defaultdict(set)
         self._allowance = MAX_STRUCTURE_EXPANSION * self.size
 
     def root(self, kind: type[Kind]) -> Kind:
@@ -128,8 +130,7 @@ class Flatbuffer:
 
     def columns(self, kind: type[Any], positions: Sequence[int]) -> Columns:
         """For no more tables than are in a batch, as it keeps their pages in memory."""
-        self._expect(positions)
-        return Columns(kind, self._locate(kind, positions))
+        return Columns(kind, self._locate(kind, positions), self._present[kind])
 
     def links(self, vector: int) -> list[int]:
         """The positions of a vector's tables."""
@@ -149,16 +150,21 @@ class Flatbuffer:
 
     def data_of(self, vectors: Sequence[int], width: int = 1) -> list[bytes]:
         """The elements of each vector, which are `width` bytes long. An absent one is empty."""
-        pages, bits, found = self._pages, self._page_bits, []
+        self._expect(vectors)
+        pages, bits, allowance, found = self._pages, self._page_bits, self._allowance, []
         mask = (1 << bits) - 1
-        for vector, count in zip(vectors, self.counts(vectors), strict=True):
-            size = count * width
-            start = (vector & mask) + 4
-            data = pages.get(vector >> bits, b"")[start : start + size]
+        for vector in vectors:
+            if not vector:
+                found.append(b"")
+                continue
+            page, at = pages.get(vector >> bits) or self._page(vector >> bits), vector & mask
+            size = _UINT32(page, at)[0] * width
+            data = page[at + 4 : at + 4 + size]
             found.append(data if len(data) == size else self.read(vector + 4, size))
-            self._allowance -= size
-            if self._allowance < 0:
+            allowance -= size
+            if allowance < 0:
                 raise damaged(f"its tables add up to over {MAX_STRUCTURE_EXPANSION} times its size")
+        self._allowance = allowance
         return found
 
     def count(self, vector: int) -> int:
@@ -198,12 +204,10 @@ class Flatbuffer:
         return page
 
     def _locate(self, kind: type[Any], positions: Sequence[int]) -> list[_Located]:
+        self._expect(positions)
         pages, bits, layouts, found = self._pages, self._page_bits, self._layouts[kind], []
         mask = (1 << bits) - 1
-        last = self.size - 4
         for position in positions:
-            if position > last:
-                raise past_end(self.size, position + 4)
             data, at = pages.get(position >> bits) or self._page(position >> bits), position & mask
             vtable = position - _INT32(data, at)[0]
             offsets, size = layouts.get(vtable) or self._layout(kind, vtable)
@@ -224,6 +228,7 @@ class Flatbuffer:
         for number, offset in enumerate(struct.unpack(f"<{count}H", self.read(vtable + 4, 2 * count))):
             if offset and codes[number] != UNUSED:
                 offsets[number] = offset
+                self._present[kind].add(number)
                 end = max(end, offset + _FIELDS[codes[number]].size)
                 if offset < 4 or end > table_size:
                     raise damaged(f"in the layout at byte {vtable:,}, a field lies outside its table")
