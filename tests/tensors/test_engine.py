@@ -188,10 +188,10 @@ def test_without_posix_only_calls(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_zip", [False, True])
-@pytest.mark.parametrize("at", [0, 1, 1000, 4096, 5000])
+@pytest.mark.parametrize("at", [0, 1, 1000, 3392, 199_000, 200_000])
 def test_crcs_combine(is_zip, at):
-    data, crc = np.random.default_rng(0).bytes(5000), zlib.crc32 if is_zip else crc32c
-    assert combine(crc(data[:at], 0), crc(data[at:], 0), 5000 - at, is_zip) == crc(data, 0)
+    data, crc = np.random.default_rng(0).bytes(200_000), zlib.crc32 if is_zip else crc32c
+    assert combine(crc(data[:at], 0), crc(data[at:], 0), 200_000 - at, is_zip) == crc(data, 0)
 
 
 @pytest.mark.parametrize("most", [1, 4, 7, 20, 59])

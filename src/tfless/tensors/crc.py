@@ -13,6 +13,8 @@ CrcFunction = Callable[[Any, int], int]
 crc32c: CrcFunction = fastcrc.crc32.iscsi
 
 _ONE = 1 << 31  # Polynomials are bit-reversed: x**0 is the top bit.
+_ALL_ONES = 0xFFFFFFFF
+_ZEROS = memoryview(bytes(64 << 10))
 
 
 def crc_function(is_zip: bool) -> CrcFunction:
@@ -23,8 +25,13 @@ def combine(first: int, second: int, second_size: int, is_zip: bool = False) -> 
     """The CRC of two ranges end to end, from the CRC of each."""
     if not first:
         return second
-    polynomial = 0xEDB88320 if is_zip else 0x82F63B78
-    return _multiply(first, _power_of_x(8 * second_size, polynomial), polynomial) ^ second
+    # Appending zeros multiplies by a power of x. For a few, the processor does that faster than Python can.
+    blocks, rest = divmod(second_size, len(_ZEROS))
+    shifted = crc_function(is_zip)(_ZEROS[:rest], first ^ _ALL_ONES) ^ _ALL_ONES
+    if blocks:
+        polynomial = 0xEDB88320 if is_zip else 0x82F63B78
+        shifted = _multiply(shifted, _power_of_x(8 * blocks * len(_ZEROS), polynomial), polynomial)
+    return shifted ^ second
 
 
 def _multiply(a: int, b: int, polynomial: int) -> int:

@@ -41,9 +41,10 @@ def make_spec(dtype: DType, dims: Iterable[int], stored_size: int = 0) -> Spec:
     shape = tuple(dims)
     if len(shape) > MAX_RANK:
         raise ResourceExhaustedError(f"rank {len(shape)} is past the limit of {MAX_RANK}.")
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * (dtype.size or 8) >> 63:
+    count = math.prod(shape)
+    if (shape and min(shape) < 0) or (count or math.prod(filter(None, shape))) * (dtype.size or 8) >> 63:
         raise DataLossError(f"the shape {list(shape)} is impossible, so the file is damaged.")
-    return Spec(dtype, shape, stored_size if dtype.is_object else math.prod(shape) * dtype.size)
+    return Spec(dtype, shape, stored_size if dtype.is_object else count * dtype.size)
 
 
 def require_printable(shape: Shape) -> None:

@@ -91,6 +91,7 @@ class _Plan:
         self._encoded: dict[int, Piece] = {}
         self._direct: list[_Direct] = []
         self._large: list[_Large] = []
+        self._large_bytes = 0  # Of all that is not small.
         self._tasks: list[_Task] = []
         self._add(parts)
 
@@ -109,7 +110,7 @@ class _Plan:
                 members.append((start, start + spec.nbytes, crc, start, position))
                 specs[position] = spec
             elif is_local:
-                self._direct.append(_Direct(start, spec.nbytes, position, simple))
+                self._add_direct(position, simple)
             else:
                 self._add_part(position, *parts[position])
 
@@ -120,8 +121,7 @@ class _Plan:
             crc = piece.crc if self._file.verifies else None
             is_own_span = crc is None or piece.span is None
             if self._is_local and is_own_span and piece.size > TINY_PIECE and not piece.decoder:
-                simple = piece.source, piece.offset, crc, spec
-                self._direct.append(_Direct(piece.offset, piece.size, position, simple))
+                self._add_direct(position, (piece.source, piece.offset, crc, spec))
                 return
             if piece.size <= piece.source.tuning.request and self._add_small(position, spec, piece, crc):
                 return
@@ -129,6 +129,12 @@ class _Plan:
             self._add_large(position, name, spec, pieces, region)
         except Error as error:
             raise self._file.explain(error.about(tensor=name)) from None
+
+    def _add_direct(self, position: int, piece: SimplePiece) -> None:
+        source, offset, _, spec = piece
+        self._direct.append(_Direct(offset, spec.nbytes, position, piece))
+        self._large_bytes += spec.nbytes
+        self.sources.add(source)
 
     def _add_small(self, position: int, spec: Spec, piece: Piece, crc: int | None) -> bool:
         """Returns whether the piece can be read in a run."""
@@ -173,6 +179,7 @@ class _Plan:
                 piece.source.require(piece.offset + piece.size)
                 self.sources.add(piece.source)
                 met.append((piece, meeting))
+        self._large_bytes += spec.nbytes * math.prod(shape) // max(math.prod(spec.shape), 1)
         if len(met) == 1 and shape == spec.shape:
             piece, _ = met[0]
             if piece.decoder and piece.shape is None:
@@ -213,17 +220,14 @@ class _Plan:
         self._tasks.append(_Task(name, decode))
 
     def run(self) -> None:
-        threads = self._file.tuning.threads if self._threaded else 1
-        total = self._add_runs()
-        total += sum(direct.size for direct in self._direct) + sum(job.target.nbytes for job in self._large)
-        if self._is_local and total < _WORTH_THREADS:
-            threads = 1
-        threads = thread_count(threads)
         tuning = self._file.tuning
+        total = self._add_runs() + self._large_bytes
+        is_alone = not self._threaded or (self._is_local and total < _WORTH_THREADS)
+        threads = 1 if is_alone else thread_count(tuning.threads)
         step = min(tuning.task, max(2 * tuning.request, -(-total // threads)))
         for job in self._large:
             self._add_extents(job, step)
-        shared = self._add_directs(total // (4 * threads) if threads > 1 else total)
+        shared = self._share_out_directs(total // (4 * threads) if threads > 1 else total)
         try:
             gather(self._perform, self._tasks, threads)
         finally:
@@ -245,13 +249,12 @@ class _Plan:
             self._tasks.insert(0, _Task(None, partial(self._read_runs, tiny)))
         return total
 
-    def _add_directs(self, longest: int) -> list[_Direct]:
+    def _share_out_directs(self, longest: int) -> list[_Direct]:
         """Make tasks of them, in file order. Returns those too long to leave to one thread."""
         shared = []
         batch: list[_Direct] = []
         size = 0
         for direct in sorted(self._direct, key=lambda direct: direct.offset):
-            self.sources.add(direct.piece[0])
             if direct.size > max(min(longest, 4 * self._file.tuning.task), _WORTH_THREADS) and self._threaded:
                 shared.append(direct)
                 continue

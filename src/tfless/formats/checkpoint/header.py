@@ -21,7 +21,7 @@ def check_version(version: Message, path: str | None = None) -> None:
 
 def read_spec(enum: int, shape: Message, stored_size: int) -> Spec:
     dtype = dtypes.BY_ENUM.get(enum)
-    if dtype is None or dtype.is_ref or dtype == "resource":
+    if dtype is None or dtype.is_ref or dtype.name == "resource":
         raise UnimplementedError(
             f"its dtype is number {enum}, which no checkpoint of TensorFlow 2.22 or earlier can hold. "
             "Try a newer tfless."

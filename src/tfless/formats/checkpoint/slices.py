@@ -54,10 +54,28 @@ def read_slice(name: bytes, shape: Shape, proto: Message) -> Slice:
     return found
 
 
+def whole_slice(name: bytes, shape: Shape) -> Slice:
+    """The one slice of a V1 tensor that is not partitioned."""
+    return Slice(_escaped(name) + _whole_extents(len(shape)), (0,) * len(shape), shape)
+
+
 def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
-    escaped = b"\x00\xff".join(part.replace(b"\xff", b"\xff\x00") for part in name.split(b"\x00"))
+    return _escaped(name) + _extents(extents)
+
+
+def _escaped(name: bytes) -> bytes:
+    parts = [part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0")]
+    return b"\0" + b"\0\xff".join(parts) + b"\0\1"
+
+
+def _extents(extents: Sequence[tuple[int, int]]) -> bytes:
     rank = bytes([1, len(extents)]) if extents else b"\0"
-    return b"".join((b"\0", escaped, b"\0\1", rank, *(_signed(n) for extent in extents for n in extent)))
+    return rank + b"".join(_signed(number) for extent in extents for number in extent)
+
+
+@lru_cache(maxsize=32)
+def _whole_extents(rank: int) -> bytes:
+    return _extents([(0, WHOLE_AXIS)] * rank)
 
 
 @lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from tfless.dtypes import DType
@@ -26,6 +27,7 @@ from tfless.tensors.pieces import Array, Decoder, Shape
 
 _BATCH_BYTES = 4 << 20
 _BATCH_STRINGS = 1 << 15
+_FEW_STRINGS = 100  # Up to here, a Python step for each is quicker than setting NumPy to work.
 
 
 class _Stretch(NamedTuple):
@@ -42,8 +44,8 @@ class StringDecoder(SeekingDecoder[_Stretch]):
         import numpy as np
 
         count = math.prod(shape)
-        if count == 1:
-            return np.array(self.scalar(stored, verify), object).reshape(shape)
+        if count == 1 or (0 < count <= _FEW_STRINGS and stored.size <= _BATCH_BYTES):
+            return np.array(self._few(stored, count, verify), object).reshape(shape)
         position, crc = self._header(stored, count)
         result = np.empty(count, object)
         done = 0
@@ -63,14 +65,28 @@ class StringDecoder(SeekingDecoder[_Stretch]):
 
     def scalar(self, stored: Source, verify: bool) -> bytes:
         """A tensor of one string. It needs no NumPy, so `ls` can read the object graph."""
-        head = stored.head(max(stored.tuning.gap, MAX_VARINT_BYTES + 4))
-        length, position = read_varint(head, 0) if len(head) > 4 else (-1, 0)
-        if position + 4 + length != stored.size or length < 0:
+        return self._few(stored, 1, verify)[0]
+
+    def _few(self, stored: Source, count: int, verify: bool) -> list[bytes]:
+        size = stored.size
+        if count + 4 > size:
             raise _damaged(stored)
-        header = _hashed_length(length, self._order) + head[position : position + 4]
-        value = head[position + 4 :] if len(head) == stored.size else stored.read(position + 4, length)
-        self._compare(stored, crc32c(value, crc32c(header, 0)) if verify else self._crc)
-        return value
+        head = stored.read(0, min(size, max(stored.tuning.gap, count * MAX_VARINT_BYTES + 4)))
+        lengths, position = [], 0
+        try:
+            for _ in range(count):
+                length, position = read_varint(head, position)
+                lengths.append(length)
+        except DataLossError:
+            raise _damaged(stored) from None
+        start = position + 4
+        if start + sum(lengths) != size:
+            raise _damaged(stored)
+        data = head[start:] if len(head) == size else stored.read(start, size - start)
+        if verify:
+            hashed = b"".join([_hashed_length(length, self._order) for length in lengths])
+            self._compare(stored, crc32c(data, crc32c(hashed + head[position:start], 0)))
+        return [data[end - length : end] for length, end in zip(lengths, accumulate(lengths), strict=True)]
 
     def _survey(self, stored: Source, count: int, verify: bool) -> Iterator[Run[_Stretch]]:
         import numpy as np

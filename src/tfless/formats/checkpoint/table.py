@@ -216,11 +216,13 @@ class _Sliceable:
     """A block that stays in its file, for `_parse`."""
 
     def __init__(self, scanner: Scanner) -> None:
-        self._scanner = scanner
+        self._read = scanner.read
+        self._size = scanner.source.size
 
     def __getitem__(self, part: slice) -> bytes:
-        size = self._scanner.source.size
-        return self._scanner.read(min(part.start, size), min(part.stop, size))
+        if part.stop <= self._size:
+            return self._read(part.start, part.stop)
+        return self._read(min(part.start, self._size), self._size)
 
 
 def _handle(data: bytes, position: int) -> tuple[Handle, int]:
@@ -294,8 +296,11 @@ def _entries_end(block: Any, size: int) -> int:
 
 def _entry_header(block: Any, position: int) -> tuple[int, int, int, int]:
     header = block[position : position + 30]
-    shared, used = read_varint(header, 0)
-    unshared, used = read_varint(header, used)
+    if len(header) > 2 and header[0] | header[1] < 0x80:
+        shared, unshared, used = header[0], header[1], 2
+    else:
+        shared, used = read_varint(header, 0)
+        unshared, used = read_varint(header, used)
     size, used = read_varint(header, used)
     return shared, unshared, size, position + used
 

@@ -18,7 +18,7 @@ from tfless.errors import DataLossError, Error, MissingFileError
 from tfless.formats.checkpoint.files import CheckpointFiles
 from tfless.formats.checkpoint.header import check_version, read_spec, to_key, to_name
 from tfless.formats.checkpoint.sliced import SlicedFile
-from tfless.formats.checkpoint.slices import Slice, read_slice
+from tfless.formats.checkpoint.slices import Slice, read_slice, whole_slice
 from tfless.formats.checkpoint.string_regions import KEPT_FROM_BYTES
 from tfless.formats.checkpoint.table import Handle, Table, Values
 from tfless.formats.checkpoint.v1_values import locate_values
@@ -29,6 +29,7 @@ from tfless.tensors.roles import Roles
 from tfless.tensors.threads import gather
 
 _RECENT = 4
+_WHOLE_AXIS = b"\n\0"  # An extent with neither start nor length.
 
 
 class _Listing(NamedTuple):
@@ -113,14 +114,14 @@ class SliceTables(SlicedFile):
 
     def _stated_spec(self, name: str) -> Spec:
         try:
-            specs = {read_spec(tensor.type, tensor.shape, 0) for _, tensor in self._listed[name]}
-            if len(specs) > 1:
+            first, *others = [read_spec(tensor.type, tensor.shape, 0) for _, tensor in self._listed[name]]
+            if others and set(others) != {first}:
                 raise DataLossError(
                     "the shards disagree on its dtype or shape, so they are from different saves."
                 )
         except Error as error:
             raise error.about(path=self.path, tensor=name) from None
-        return specs.pop()
+        return first
 
     @cached_property
     def roles(self) -> Roles:
@@ -149,17 +150,32 @@ class SliceTables(SlicedFile):
             return self._located[name]
         if known := self._partitions.get(name):
             return known.pieces
-        tiles = self._join(name, spec)
-        if tiles.gaps:
-            self._require_all_shards(name)
-        pieces: Sequence[Piece] = tiles
-        if len(tiles) == 1 and not tiles.gaps:
-            pieces = [tiles[0]._replace(start=None, shape=None)]
+        pieces = self._whole_piece(name, spec) or self._joined_pieces(name, spec)
         if spec.dtype.is_object:
             spec = spec._replace(nbytes=sum(piece.size for piece in pieces))
         if len(pieces) > 1 or (spec.dtype.is_object and spec.nbytes > KEPT_FROM_BYTES):
             self._partitions = dict([*self._partitions.items(), (name, _Found(spec, pieces))][-_RECENT:])
         return pieces
+
+    def _whole_piece(self, name: str, spec: Spec) -> Sequence[Piece]:
+        """Empty unless it has one slice, with no extents given: nearly every tensor, and nothing to join."""
+        listing, *others = self._listed[name]
+        slices = listing.tensor.slice
+        if others or len(slices) != 1:
+            return ()
+        extents = slices[0].SerializeToString()
+        if extents != _WHOLE_AXIS * len(spec.shape):
+            return ()
+        part = whole_slice(listing.tensor.name, spec.shape)
+        return [self._piece(listing, extents, part, spec.dtype, is_whole=True)]
+
+    def _joined_pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
+        tiles = self._join(name, spec)
+        if tiles.gaps:
+            self._require_all_shards(name)
+        elif len(tiles) == 1:
+            return [tiles[0]._replace(start=None, shape=None)]
+        return tiles
 
     def _partitioned_names(self) -> Iterator[str]:
         for name, listings in self._listed.items():
@@ -177,7 +193,7 @@ class SliceTables(SlicedFile):
     def _slice_pieces(self, name: str, spec: Spec, slices: Sequence[Slice]) -> list[Piece]:
         listed = [(listing, proto) for listing in self._listed[name] for proto in listing.tensor.slice]
         return [
-            self._piece(listing, proto, part, spec.dtype)
+            self._piece(listing, proto.SerializeToString(), part, spec.dtype, is_whole=False)
             for (listing, proto), part in zip(listed, slices, strict=True)
         ]
 
@@ -187,14 +203,14 @@ class SliceTables(SlicedFile):
             self._plain_blocks[table, block] = values
         return values
 
-    def _piece(self, listing: _Listing, proto: Message, part: Slice, dtype: DType) -> Piece:
+    def _piece(self, listing: _Listing, extents: bytes, part: Slice, dtype: DType, is_whole: bool) -> Piece:
         table = listing.table
         block = table.block_of(part.key)
         try:
             values = block and self._block(table, block)
             if not values or part.key not in values.ranges:
                 raise DataLossError(f"the header lists its slice {part}, but no values are stored for it.")
-            return locate_values(values, part, dtype, listing.tensor.name, proto.SerializeToString())
+            return locate_values(values, part, dtype, listing.tensor.name, extents, is_whole)
         except Error as error:
             require_damage(error)
             if block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 from tfless import dtypes
 from tfless.dtypes import DType
@@ -21,24 +21,21 @@ from tfless.tensors.pieces import Array, Decoder, Piece, Shape
 
 _DATA, _NAME, _SLICE, _TENSOR = 2, 1, 2, 3  # Field numbers.
 _RUN_BYTES = 256 << 10
+_header = lru_cache(maxsize=1024)(bytes_header)
 
 
-def locate_values(values: Values, part: Slice, dtype: DType, name: bytes, extents: bytes) -> Piece:
+def locate_values(
+    values: Values, part: Slice, dtype: DType, name: bytes, extents: bytes, is_whole: bool
+) -> Piece:
     """`extents` is the slice's TensorSliceProto."""
-    start, end = values.ranges[part.key].start, values.ranges[part.key].stop
+    stored = values.ranges[part.key]
+    start, end = stored.start, stored.stop
     wanted, count = VALUE_FIELDS[dtype], math.prod(part.shape)
+    corner, shape = (None, None) if is_whole else (part.start, part.shape)
 
     def piece(offset: int, stop: int, decoder: Decoder | None = None) -> Piece:
-        return Piece(
-            values.source,
-            offset,
-            stop - offset,
-            values.crc,
-            values.span,
-            decoder=decoder,
-            start=part.start,
-            shape=part.shape,
-        )
+        size = stop - offset
+        return Piece(values.source, offset, size, values.crc, values.span, False, decoder, corner, shape)
 
     if wanted.encoding == "raw" and (size := count * dtype.size):
         usual = _usual_prefix(name, extents, wanted.number, size)
@@ -67,14 +64,10 @@ def locate_values(values: Values, part: Slice, dtype: DType, name: bytes, extent
 
 def _usual_prefix(name: bytes, extents: bytes, number: int, size: int) -> bytes:
     """Every byte that TensorFlow writes before `size` bytes of packed values."""
-    packed = bytes_header(number, size)
-    fields = (
-        *(bytes_header(_NAME, len(name)), name),
-        *(bytes_header(_SLICE, len(extents)), extents),
-        *(bytes_header(_TENSOR, len(packed) + size), packed),
-    )
-    inner = b"".join(fields)
-    return bytes_header(_DATA, len(inner) + size) + inner
+    packed = _header(number, size)
+    tensor = _header(_TENSOR, len(packed) + size) + packed
+    inner = _header(_NAME, len(name)) + name + _header(_SLICE, len(extents)) + extents + tensor
+    return _header(_DATA, len(inner) + size) + inner
 
 
 def _wrong_count(stored: int, wanted: int) -> DataLossError:
