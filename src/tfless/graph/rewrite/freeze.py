@@ -20,6 +20,7 @@ from tfless.graph.rewrite.handles import Follower, Handle, handle_of
 from tfless.graph.rewrite.inline import inline_calls
 from tfless.graph.rewrite.plain import make_plain
 from tfless.graph.rewrite.restored import VARIABLE_NODES, Restored, restore_ops
+from tfless.graph.rewrite.seeds import drop_unused_seed_updates
 from tfless.graph.rewrite.setup import find_set_up, fix_assets, settle_variables, trim_set_up
 from tfless.graph.rewrite.weights import Weights
 from tfless.locate import resolve
@@ -104,6 +105,7 @@ def _freeze(model: Model, ends: Ends, open_values: Callable[[], TensorFile], pla
         roots.append(set_up)
     body.keep_upstream(roots)
     asset_paths = fix_assets(model, body)
+    drop_unused_seed_updates(model, body, roots)
     body.keep_upstream(roots)
     _require_no_state(body.nodes.values(), restored)
 
@@ -119,7 +121,7 @@ def _freeze(model: Model, ends: Ends, open_values: Callable[[], TensorFile], pla
     deferred = weights or model.file.outline
 
     if plain:
-        make_plain(model, body, set(map(node_of, roots)))
+        make_plain(model, body, set(map(node_of, roots)), deferred)
         body.keep_upstream(roots)
     graph = _graph_def(model, body, {**model.functions, **follower.functions}, restored)
     require_loadable(split(graph, deferred).size)

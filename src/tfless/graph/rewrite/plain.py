@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from functools import cache
 
 from tfless import ops
 from tfless.graph.model import Model
 from tfless.graph.references import control_inputs, data_inputs, node_of, set_inputs, tensor_name
-from tfless.graph.rewrite.body import FLOW_OPS, Body
+from tfless.graph.rewrite.body import FLOW_OPS, Body, constant
 from tfless.graph.rewrite.setup import has_effect
+from tfless.proto.deferred import DeferredTensors
 from tfless.proto.schema import Message
+from tfless.proto.tensor import dtype_and_shape, from_array, to_array
+
+_MOST_FOLDED_VALUES = 1 << 16
 
 
-def make_plain(model: Model, body: Body, kept: Collection[str]) -> None:
+def make_plain(model: Model, body: Body, kept: Collection[str], deferred: DeferredTensors | None) -> None:
     """Take out identities, except the nodes in `kept`, and control inputs that change nothing.
 
     Waiting matters for a node that checks or changes something, or is in a TF1 loop or branch, and for
@@ -37,6 +42,30 @@ def make_plain(model: Model, body: Body, kept: Collection[str]) -> None:
             for index, source in enumerate(inputs):
                 bypassed[tensor_name(node.name, index)] = source
         _write_defaults(node)
+        if node.op in ("Reshape", "Squeeze") and not controls:
+            _fold(body, node, deferred)
+
+
+def _fold(body: Body, node: Message, deferred: DeferredTensors | None) -> None:
+    """Make a constant of a reshaped one. Keras 3 gives a convolution its bias that way."""
+    tensors = []
+    for name in node.input:
+        source = body.nodes[node_of(name)]
+        if source.op != "Const" or source.input or "value" not in source.attr:
+            return
+        tensors.append(source.attr["value"].tensor)
+    if not tensors or any(math.prod(dtype_and_shape(it)[1]) > _MOST_FOLDED_VALUES for it in tensors):
+        return
+    values, *others = (to_array(deferred.whole(it) if deferred else it) for it in tensors)
+    try:
+        if node.op == "Reshape":
+            (shape,) = others
+            values = values.reshape(shape.tolist())
+        else:
+            values = values.squeeze(tuple(node.attr["squeeze_dims"].list.i) or None)
+    except (ValueError, TypeError, OverflowError):  # It fails when it is run, as it did before.
+        return
+    node.CopyFrom(constant(node.name, from_array(values, tensors[0].dtype)))
 
 
 def _write_defaults(node: Message) -> None:
