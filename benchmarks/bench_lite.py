@@ -31,7 +31,10 @@ def write_model(path, count, width):
     random = np.random.default_rng(0)
     for index in range(2 * count + 1):
         tensor = schema.TensorT()
-        tensor.name, tensor.shape = f"model/dense_{index // 2}/{'MatMul' if index % 2 else 'Relu'}", [1, width]
+        tensor.name, tensor.shape = (
+            f"model/dense_{index // 2}/{'MatMul' if index % 2 else 'Relu'}",
+            [1, width],
+        )
         graph.tensors.append(tensor)
         if index % 2:
             buffer, operator = schema.BufferT(), schema.OperatorT()

@@ -1,13 +1,17 @@
 """Targets for TensorFlow Lite and TF.js."""
 
 import json
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-import tfless
 from tfless import Error
+from tfless.formats import tfjs as formats_tfjs
+from tfless.formats import tflite as formats_tflite
+from tfless.formats.base import Found, Options
+from tfless.storage.paths import as_location
 from tfless.tensors.quantization import dequantized, with_scales
 
 import lite_models
@@ -17,13 +21,21 @@ from support import DATA
 from targets import LARGEST_READ, exercise, target
 
 
-def _ask_about_the_model(path):
-    with tfless.open(path) as file:
+def _read(module, path, data):
+    """Every parser, straight from the format. One input in 32 takes the slower ways that all formats share."""
+    Path(path).write_bytes(data)
+    is_thorough = zlib.crc32(data) % 32 == 0
+    if is_thorough:
+        exercise(path)
+    with module.open(Found(as_location(path)), Options()) as file:
         with suppress(Error):
             json.dumps(file.describe().facts, allow_nan=False)
-        with_scales(file)
+        with suppress(Error):
+            file.layers()
         wide = dequantized(file)
         wide.load(name for name, spec in wide.specs().items() if spec.nbytes < LARGEST_READ)
+        if is_thorough:
+            with_scales(file).load()
 
 
 def _lite_seeds():
@@ -48,9 +60,7 @@ def _lite_seeds():
 
 @target(seeds=_lite_seeds)
 def tflite(data):
-    if data[4:8] == b"TFL3":
-        exercise("model.tflite", data)
-        _ask_about_the_model("model.tflite")
+    _read(formats_tflite, "model.tflite", data)
 
 
 def _tfjs_seeds():
@@ -68,5 +78,4 @@ def tfjs(data):
     text, _, stored = data.partition(SEPARATOR)
     Path("a").write_bytes(stored[:11])
     Path("b").write_bytes(stored[11:])
-    exercise("model.json", text)
-    _ask_about_the_model("model.json")
+    _read(formats_tfjs, "model.json", text)

@@ -66,7 +66,9 @@ def every_code(folder):
         if stored == "float16":  # Processors differ in what they keep of a signalling NaN.
             codes = codes[(codes & 0x7E00 != 0x7C00) | (codes & 0x3FF == 0)]
         quantization = {"dtype": stored, "scale": scale, "min": minimum}
-        weights.append({"name": f"w{len(weights)}", "shape": codes.shape, "dtype": dtype, "quantization": quantization})
+        weights.append(
+            {"name": f"w{len(weights)}", "shape": codes.shape, "dtype": dtype, "quantization": quantization}
+        )
         data += codes.tobytes()
     (folder / "a.bin").write_bytes(data[:70001])
     (folder / "b.bin").write_bytes(data[70001:])
@@ -86,3 +88,62 @@ def test_weights_are_decoded_to_the_bit(tmp_path):
                 ours = [array.dtype.name, list(array.shape), array.tobytes().hex()]
             is_same = ours == judged[name]  # Apart, or pytest would spend minutes on the difference.
             assert is_same, (path, name)
+
+
+TRAIN = """
+const inner = tf.sequential({name: "head", layers: [
+  tf.layers.dense({units: 4, inputShape: [4], activation: "tanh"}),
+  tf.layers.batchNormalization(),
+  tf.layers.dense({units: 4}),
+]});
+const ids = tf.input({shape: [5]});
+const result = [
+  tf.layers.embedding({inputDim: 9, outputDim: 3}),
+  tf.layers.bidirectional({layer: tf.layers.lstm({units: 2, returnSequences: true, recurrentActivation: "sigmoid"})}),
+  tf.layers.conv1d({filters: 4, kernelSize: 2}),
+  tf.layers.gru({units: 4, recurrentActivation: "sigmoid"}),
+  inner,
+].reduce((tensor, layer) => layer.apply(tensor), ids);
+const model = tf.model({inputs: ids, outputs: result}), x = tf.tensor(given);
+model.compile({optimizer: tf.train.adam(0.05), loss: "meanSquaredError"});
+model.fit(x, tf.ones([given.length, 4]), {epochs: 3, verbose: 0}).then(() => model.save(
+  tf.io.withSaveHandler(async ({weightSpecs, weightData, ...rest}) => {
+    fs.writeFileSync("weights.bin", Buffer.from(weightData));
+    const weightsManifest = [{paths: ["weights.bin"], weights: weightSpecs}];
+    fs.writeFileSync("model.json", JSON.stringify({...rest, weightsManifest}));
+    say(model.predict(x).arraySync());
+  }),
+  {includeOptimizer: true},
+));
+"""
+
+LOAD_IN_KERAS = """
+import keras, numpy as np
+from keras import layers
+path, ids = given
+inner = keras.Sequential(
+    [keras.Input((4,)), layers.Dense(4, activation="tanh"), layers.BatchNormalization(), layers.Dense(4)]
+)
+x = start = keras.Input((5,))
+for layer in (
+    layers.Embedding(9, 3),
+    layers.Bidirectional(layers.LSTM(2, return_sequences=True)),
+    layers.Conv1D(4, 2),
+    layers.GRU(4, reset_after=False),
+    inner,
+):
+    x = layer(x)
+model = keras.Model(start, x)
+model.load_weights(path)
+answer = np.array(model(np.array(ids))).tolist()
+"""
+
+
+def test_a_layers_model_converts_to_weights_that_keras_runs(tmp_path):
+    ids = np.random.default_rng(0).integers(0, 9, (6, 5)).tolist()
+    expected = ask_tfjs(tmp_path, TRAIN, ids)
+    with tfless.open(tmp_path / "model.json") as file:
+        assert {file.info(name).role for name in file} == {"weight", "optimizer"}
+    tfless.convert(tmp_path / "model.json", tmp_path / "model.weights.h5")
+    outputs = ask_judge("TF", LOAD_IN_KERAS, (str(tmp_path / "model.weights.h5"), ids))
+    np.testing.assert_allclose(outputs, expected, atol=1e-5)

@@ -62,7 +62,13 @@ def test_every_way_to_name_a_model(folder, tmp_path):
     (folder / "metadata.json").write_text('{"labels": ["weights", "paths"]}')
     archive = shutil.make_archive(tmp_path / "download", "zip", tmp_path, "model")
     with WebServer(tmp_path) as server:
-        for path in (folder, shard(folder, 2), archive, f"{server.url}/model", f"{server.url}/model/model.json"):
+        for path in (
+            folder,
+            shard(folder, 2),
+            archive,
+            f"{server.url}/model",
+            f"{server.url}/model/model.json",
+        ):
             assert lists(path) == expected
     text = (folder / "model.json").read_text()
     (folder / "model.json").unlink()
@@ -79,7 +85,9 @@ def test_a_missing_shard_is_named(folder, cli):
 
 
 @pytest.mark.parametrize("number", [1, 2, 3, 4])
-@pytest.mark.parametrize(("more", "message"), [(-3, "short by 3 bytes"), (-200, "short by 200"), (2, "2 bytes more")])
+@pytest.mark.parametrize(
+    ("more", "message"), [(-3, "short by 3 bytes"), (-200, "short by 200"), (2, "2 bytes more")]
+)
 def test_a_shard_of_the_wrong_size_is_named(folder, number, more, message):
     os.truncate(shard(folder, number), shard(folder, number).stat().st_size + more)
     with pytest.raises(errors.DataLossError, match=message) as caught:
@@ -103,7 +111,9 @@ def test_a_damaged_group_spares_the_others(tmp_path):
             file["ids"]
 
 
-@pytest.mark.parametrize("path", ["../secret", "a/../../secret", "..\\secret", "{}", "C:secret", "http://127.0.0.1/x", ""])
+@pytest.mark.parametrize(
+    "path", ["../secret", "a/../../secret", "..\\secret", "{}", "C:secret", "http://127.0.0.1/x", ""]
+)
 def test_paths_never_leave_the_folder(folder, tmp_path, path):
     shutil.copy(shard(folder, 1), tmp_path / "secret")
     change(folder, lambda group: group["paths"].__setitem__(0, path.format(tmp_path / "secret")))
@@ -153,7 +163,9 @@ def test_a_cut_or_flipped_manifest_raises_nothing_but_our_errors(folder):
         (folder / "model.json").write_bytes(data[:position])
         with pytest.raises(errors.DataLossError, match="cut short"):
             tfless.load(folder)
-        (folder / "model.json").write_bytes(data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :])
+        (folder / "model.json").write_bytes(
+            data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+        )
         try:
             with tfless.open(folder) as file:
                 assert len(file.load()) == 8

@@ -118,7 +118,9 @@ def test_the_models_of_a_task_bundle(saved):
 
 def test_listing_a_remote_model_leaves_its_weights_there(saved, tmp_path):
     tensors = [tensor(f"w{number}", [1 << 17], number + 1) for number in range(20)]
-    size = saved(model(tensors, [holding(np.full(1 << 17, it, np.float32)) for it in range(20)])).stat().st_size
+    size = (
+        saved(model(tensors, [holding(np.full(1 << 17, it, np.float32)) for it in range(20)])).stat().st_size
+    )
     with WebServer(tmp_path) as server, tfless.open(f"{server.url}/model.tflite") as file:
         assert len(file.specs()) == 20
         assert server.sent() < size / 10
@@ -155,7 +157,12 @@ def test_layers_name_each_weight_by_its_op(name):
             "TRANSPOSE_CONV": (3, 2, 3, 8),
             "FULLY_CONNECTED": (5, 108),
         }
-        assert [file.info(layer.weights["bias"]).shape for layer in layers.values()] == [(4,), (8,), (3,), (5,)]
+        assert [file.info(layer.weights["bias"]).shape for layer in layers.values()] == [
+            (4,),
+            (8,),
+            (3,),
+            (5,),
+        ]
         used = {key for layer in layers.values() for key in layer.weights.values()}
         assert used == {key for key in file if file.info(key).role == "weight"}
     settings = {"strides": (2, 1), "kernel_size": (3, 2), "padding": "valid", "activation": "relu"}

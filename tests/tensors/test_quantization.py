@@ -62,7 +62,16 @@ def test_float16_weights_are_widened_where_the_model_widens_them():
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".npz", ".ckpt"])
 def test_a_plain_convert_keeps_the_scales(path, cli, suffix):
-    outcome = cli("convert", path, path.with_suffix(suffix), "--rename", "^", "m/", "--cast", "bfloat16" if suffix != ".npz" else "float16")
+    outcome = cli(
+        "convert",
+        path,
+        path.with_suffix(suffix),
+        "--rename",
+        "^",
+        "m/",
+        "--cast",
+        "bfloat16" if suffix != ".npz" else "float16",
+    )
     assert outcome.status == 0 and "--dequantize" in outcome.out + outcome.err
     saved = tfless.load(path.with_suffix(suffix))
     assert "m/plain.scale" not in saved
