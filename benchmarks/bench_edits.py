@@ -20,7 +20,10 @@ SMALL_TENSORS = 40_000
 def write(prefix, tensors):
     names = list(tensors)
     tf.raw_ops.SaveV2(
-        prefix=str(prefix), tensor_names=names, shape_and_slices=[""] * len(names), tensors=list(tensors.values())
+        prefix=str(prefix),
+        tensor_names=names,
+        shape_and_slices=[""] * len(names),
+        tensors=list(tensors.values()),
     )
 
 

@@ -21,13 +21,19 @@ def named():
         table, scale = v1.get_variable("table", [4, 2]), v1.get_variable("scale", [2])
         loss = tf.reduce_sum(tf.square(tf.gather(table, [0, 1, 2, 3]) * scale - 1))
         steps = [v1.train.AdamOptimizer(0.1, name="trainer").minimize(loss)]
-        slow, usual = tf.train.ExponentialMovingAverage(0.5, name="slow"), tf.train.ExponentialMovingAverage(0.5)
+        slow, usual = (
+            tf.train.ExponentialMovingAverage(0.5, name="slow"),
+            tf.train.ExponentialMovingAverage(0.5),
+        )
         steps += [slow.apply([table]), usual.apply([scale])]
         session.run(v1.global_variables_initializer())
         for step in steps * 2:
             session.run(step)
         v1.train.Saver().save(session, str(FOLDER / "named"), write_state=False)
-        np.savez(FOLDER / "named-averages.npz", **session.run({"table": slow.average(table), "scale": usual.average(scale)}))
+        np.savez(
+            FOLDER / "named-averages.npz",
+            **session.run({"table": slow.average(table), "scale": usual.average(scale)}),
+        )
 
 
 def towers():

@@ -118,7 +118,9 @@ class Keras(Objects):
             kind = getattr(library.optimizers, rng.choice(kinds))
             inner = kind(0.01, use_ema=rng.random() < 0.8, ema_momentum=0.5)
         optimizer = library.mixed_precision.LossScaleOptimizer(inner) if rng.random() < 0.25 else inner
-        self.model.compile(optimizer, "mse", metrics=["mae"], run_eagerly=library is keras or rng.random() < 0.7)
+        self.model.compile(
+            optimizer, "mse", metrics=["mae"], run_eagerly=library is keras or rng.random() < 0.7
+        )
         self.weights = self.model.weights
         for weight in self.weights:
             weight.assign(np.random.uniform(0.2, 1, weight.shape).astype(np.float32))
@@ -157,13 +159,18 @@ class Module(Objects):
         self.averages = dict(enumerate(map(self.ema.average, self.weights)))
         self.state = self.optimizer.variables()
         self.checkpoint = tf.train.Checkpoint(
-            net=list(self.weights), ema=list(self.averages.values()), optimizer=self.optimizer, table=self.table
+            net=list(self.weights),
+            ema=list(self.averages.values()),
+            optimizer=self.optimizer,
+            table=self.table,
         )
 
     def train(self):
         first, second, bias = self.weights
         for _ in range(2):
-            self.optimizer.minimize(lambda: tf.reduce_sum(tf.square(first @ second + bias)), var_list=self.weights)
+            self.optimizer.minimize(
+                lambda: tf.reduce_sum(tf.square(first @ second + bias)), var_list=self.weights
+            )
             self.ema.apply(self.weights)
         # Filled afresh in another order, as after a restart.
         self.table.remove(self.keys)

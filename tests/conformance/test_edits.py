@@ -92,7 +92,9 @@ def tf1(tmp_path_factory):
     return folder, ask_judge("TF115", script, str(folder))
 
 
-@pytest.mark.parametrize("name", ["add_sign", "power_sign", "loss_scale", "keras", "swapping", "scoped_average"])
+@pytest.mark.parametrize(
+    "name", ["add_sign", "power_sign", "loss_scale", "keras", "swapping", "scoped_average"]
+)
 def test_only_the_weights_are_left(tf1, name):
     folder, expected = tf1
     with tfless.edit(folder / name, drop_optimizer=True, use_ema=name == "scoped_average") as view:
@@ -209,14 +211,20 @@ def test_values_go_back_into_a_saved_model_by_variable_name(tf2, name):
 @pytest.mark.parametrize(("name", "count"), [("keras2", 6), ("keras3", 6), ("tracker2", 2), ("tracker3", 2)])
 def test_an_export_has_no_metrics_or_seeds(tf2, tmp_path, name, count):
     source = tf2[0] / name
-    saved = tfless.convert(source, tmp_path / "a.npz", names="variable", drop_optimizer=True, use_ema=name == "keras2")
-    assert [name.rpartition("/")[2] in ("kernel", "bias") or "@" in name for name in saved.names] == [True] * count
+    saved = tfless.convert(
+        source, tmp_path / "a.npz", names="variable", drop_optimizer=True, use_ema=name == "keras2"
+    )
+    assert [name.rpartition("/")[2] in ("kernel", "bias") or "@" in name for name in saved.names] == [
+        True
+    ] * count
     with tfless.open(source) as file:
         assert sum(file.info(key).role == "weight" for key in file) == count
 
 
 def test_averages_in_another_order_than_the_models_are_refused(tf2):
-    with pytest.raises(errors.InvalidArgumentError, match=r"do not follow the model's order.*average/proj/kernel"):
+    with pytest.raises(
+        errors.InvalidArgumentError, match=r"do not follow the model's order.*average/proj/kernel"
+    ):
         tfless.edit(tf2[0] / "reordered", use_ema=True)
 
 

@@ -97,7 +97,9 @@ def test_each_checkpoint_counts_once(run, tmp_path, sources, last, mean):
 
 def test_the_command_says_what_it_did(run, tmp_path, cli):
     outcome = cli("average", run, "--last", 2, "-o", tmp_path / "mean")
-    assert all(text in outcome.err for text in ("2 sources", "ckpt-10", "ckpt-11", "last source's: 'global_step'"))
+    assert all(
+        text in outcome.err for text in ("2 sources", "ckpt-10", "ckpt-11", "last source's: 'global_step'")
+    )
 
 
 def test_a_folder_gives_only_its_current_run(run):

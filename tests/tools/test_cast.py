@@ -15,7 +15,9 @@ def test_rounding_is_the_librarys_to_the_bit(target):
         exact = np.arange(1 << 15, dtype=np.uint16).view(target).astype(np.float64)
     exact = exact[np.isfinite(exact)]
     points = np.concatenate([exact[:-1], (exact[:-1] + exact[1:]) / 2]).astype(np.float32)
-    values = np.concatenate([points, np.nextafter(points, np.float32(0)), np.nextafter(points, np.float32(np.inf))])
+    values = np.concatenate(
+        [points, np.nextafter(points, np.float32(0)), np.nextafter(points, np.float32(np.inf))]
+    )
     values = np.concatenate([values, -values, np.float32(exact[-1:])])
     assert same(tfless.edit({"w": values}, cast=target)["w"], values.astype(target))
 

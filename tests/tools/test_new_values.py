@@ -6,7 +6,6 @@ import pytest
 
 import tfless
 from tfless import errors
-from tfless.tensors.views import derive
 from tfless.tools import new_values
 
 from builders import CHECKPOINTS
@@ -77,7 +76,9 @@ def test_a_value_that_does_not_fit_the_dtype(tmp_path, old, new, message, dry_ru
 
 def test_python_numbers_take_the_dtype():
     old = {"f": np.float32([0, 0]), "i": np.int32(0)}
-    assert_same(tfless.edit(old, replace={"f": [1, 2], "i": 7}), {"f": np.float32([1, 2]), "i": np.array(7, np.int32)})
+    assert_same(
+        tfless.edit(old, replace={"f": [1, 2], "i": 7}), {"f": np.float32([1, 2]), "i": np.array(7, np.int32)}
+    )
 
 
 @pytest.mark.parametrize("naming", ["key", "path", "variable"])
@@ -145,7 +146,9 @@ def test_a_derived_tensor_reads_nothing_until_it_is_read(tmp_path, fetched):
         return first + second
 
     with tfless.open(tmp_path / "m") as file:
-        total = derive(add, [file.lazy("a"), file.lazy("b")], shape=values.shape, dtype="float32", elementwise=True)
+        total = tfless.derive(
+            add, [file.lazy("a"), file.lazy("b")], shape=values.shape, dtype="float32", elementwise=True
+        )
         view = tfless.edit(file, exclude="b", add={"sum": total})
         assert (view.info("sum").shape, sizes, fetched) == (values.shape, [], [])
         tfless.save(tmp_path / "a.npz", view)
@@ -155,7 +158,7 @@ def test_a_derived_tensor_reads_nothing_until_it_is_read(tmp_path, fetched):
 
 def test_a_derived_tensor_must_be_as_stated():
     with pytest.raises(errors.InvalidArgumentError, match=r"float64 \[2\], but stated to be float64 \[3\]"):
-        derive(np.negative, [np.ones(2)], shape=[3], dtype="float64")[...]
+        tfless.derive(np.negative, [np.ones(2)], shape=[3], dtype="float64")[...]
 
 
 def test_a_view_with_every_edit_pickles():

@@ -6,30 +6,30 @@ A format fills this in from its own evidence. `--drop-optimizer` acts on it, so 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Role = Literal["weight", "optimizer", "ema", "bookkeeping"]
 ROLES: tuple[Role, ...] = ("weight", "optimizer", "ema", "bookkeeping")
 
 
-@dataclass
 class Roles:
     """What a file knows of its tensors' purposes, and of which belong together. All names are keys."""
 
-    others: dict[str, Role] = field(default_factory=dict)  # Every tensor that is not a weight.
-    # Each moving average's weight. An "ema" that is not here could not be paired.
-    averages: dict[str, str] = field(default_factory=dict)
-    slots: dict[str, str] = field(default_factory=dict)  # The weight of each slot, where that is known.
-    # Named like a slot or an average, but a weight for want of evidence; with the weight it is named after.
-    lookalikes: dict[str, str | None] = field(default_factory=dict)
-    # Groups of averages whose weights share a name and a shape, and so were paired by their order.
-    rivals: list[list[str]] = field(default_factory=list)
-    metrics: set[str] = field(default_factory=set)  # Bookkeeping: the counters of metrics.
-    seeds: set[str] = field(default_factory=set)  # Bookkeeping: the state of random number generators.
-    tables: dict[str, str] = field(default_factory=dict)  # Each hash table's values, and its keys.
-    # Weights that are keyed under another object, and the keys that their own paths would give them.
-    expected_keys: dict[str, str] = field(default_factory=dict)
+    # Not a dataclass: importing those would slow every `ls`.
+    def __init__(self, others: dict[str, Role] | None = None, averages: dict[str, str] | None = None) -> None:
+        self.others = {} if others is None else others  # Every tensor that is not a weight.
+        # Each moving average's weight. An "ema" that is not here could not be paired.
+        self.averages = {} if averages is None else averages
+        self.slots: dict[str, str] = {}  # The weight of each slot, where that is known.
+        # Named like a slot or an average, but a weight for want of evidence; and whom it is named after.
+        self.lookalikes: dict[str, str | None] = {}
+        # Groups of averages whose weights share a name and a shape, and so were paired by their order.
+        self.rivals: list[list[str]] = []
+        self.metrics: set[str] = set()  # Bookkeeping: the counters of metrics.
+        self.seeds: set[str] = set()  # Bookkeeping: the state of random number generators.
+        self.tables: dict[str, str] = {}  # Each hash table's values, and its keys.
+        # Weights that are keyed under another object, and the keys that their own paths would give them.
+        self.expected_keys: dict[str, str] = {}
 
     def of(self, name: str) -> Role:
         return self.others.get(name, "weight")
@@ -68,17 +68,15 @@ class Roles:
         def pairs(known: Mapping[str, str]) -> dict[str, str]:
             return {name: names[other] for name, other in keys(known).items() if other in names}
 
-        return Roles(
-            others=keys(self.others),
-            averages=pairs(self.averages),
-            slots=pairs(self.slots),
-            lookalikes={name: names.get(weight) for name, weight in keys(self.lookalikes).items()},
-            rivals=[[names[key] for key in group if key in names] for group in self.rivals],
-            metrics={names[key] for key in self.metrics if key in names},
-            seeds={names[key] for key in self.seeds if key in names},
-            tables=pairs(self.tables),
-            expected_keys={key: it for key, it in self.expected_keys.items() if names.get(key) == key},
-        )
+        roles = Roles(keys(self.others), pairs(self.averages))
+        roles.slots = pairs(self.slots)
+        roles.lookalikes = {name: names.get(weight) for name, weight in keys(self.lookalikes).items()}
+        roles.rivals = [[names[key] for key in group if key in names] for group in self.rivals]
+        roles.metrics = {names[key] for key in self.metrics if key in names}
+        roles.seeds = {names[key] for key in self.seeds if key in names}
+        roles.tables = pairs(self.tables)
+        roles.expected_keys = {key: it for key, it in self.expected_keys.items() if names.get(key) == key}
+        return roles
 
     def update(self, other: Roles) -> None:
         """Add what is known of other tensors."""

@@ -23,7 +23,6 @@ from tfless.tools import rounding
 # float8_e8m0fnu is only an exponent: it has no sign and no zero.
 _TARGETS = [dtype for dtype in dtypes.ALL if dtype.is_floating and dtype != "float8_e8m0fnu"]
 _SHORT_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_BLOCK = 1 << 17  # Values that stay in the processor's cache through all the steps.
 _JOINED_BELOW = 1 << 15  # Copying a tensor of fewer values costs less than casting it alone.
 
 
@@ -75,8 +74,8 @@ class BulkCast(Bulk):
         ends = list(accumulate(array.size for array in arrays))
         result = np.empty(arrays[0].shape if len(arrays) == 1 else values.shape, self.target.numpy)
         flat = result.reshape(-1)
-        for start in range(0, len(values), _BLOCK):
-            block = slice(start, start + _BLOCK)
+        for start in range(0, len(values), rounding.BLOCK):
+            block = slice(start, start + rounding.BLOCK)
             try:
                 flushed = _cast_block(values[block], self.target, flat[block])
             except _UnfitError as unfit:

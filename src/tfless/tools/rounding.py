@@ -6,10 +6,13 @@ takes the bits of finite values that are in range, and their `sizes` (no sign), 
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from tfless.tensors.pieces import Array
 
+BLOCK = 1 << 17  # The most values at a time. They stay in the processor's cache through all the steps.
 _EXPONENT = 0x7F80_0000
 _LEAST_NORMAL_HALF = 0x3880_0000  # 2**-14
 _DROPPED_BITS = 13
@@ -21,9 +24,7 @@ def to_float16(bits: Array, sizes: Array) -> Array:
     # Adding 2**13 times a value's own power of two makes the processor round it to 11 bits, which are then
     # the lowest of the sum. Subnormal results all round at the place of the least normal one.
     offset = bits & _EXPONENT
-    np.maximum(
-        offset.view(np.float32), np.uint32(_LEAST_NORMAL_HALF).view(np.float32), out=offset.view(np.float32)
-    )
+    np.maximum(offset, _least_normal()[: len(offset)], out=offset)
     offset += (_DROPPED_BITS << 23) + _REBIAS
     np.add(sizes.view(np.float32), offset.view(np.float32), out=sizes.view(np.float32))
     exponent = np.right_shift(sizes, _DROPPED_BITS, out=offset)
@@ -32,6 +33,12 @@ def to_float16(bits: Array, sizes: Array) -> Array:
     sign &= 0x8000
     sizes |= sign
     return sizes
+
+
+@cache
+def _least_normal() -> Array:
+    """NumPy's maximum is a vector operation only between two arrays."""
+    return np.full(BLOCK, _LEAST_NORMAL_HALF, np.uint32)
 
 
 def to_bfloat16(bits: Array, sizes: Array) -> Array:

@@ -53,7 +53,7 @@ class ObjectGraph:
 
     def __init__(self, data: bytes, keys: Sequence[str]) -> None:
         self.data = data
-        self._keys = keys
+        self.keys = keys
         self.nodes: Sequence[Message] = list(parse("checkpoint", "TrackableObjectGraph", data).nodes)
         self.children = [{child.local_name: child.node_id for child in node.children} for node in self.nodes]
         self.slots = [
@@ -66,21 +66,23 @@ class ObjectGraph:
         if linked and not 0 <= min(linked) <= max(linked) < len(self.nodes):
             raise DataLossError("the object graph points at a node that it does not have.")
         spare = MAX_SHARING * len(keys)
+        whole_keys = set(keys)
         for node in self.nodes:
             for attribute in node.attributes:
-                spare -= len(self.keys_of(attribute)[1:])
+                if attribute.checkpoint_key not in whole_keys:
+                    spare -= len(self.keys_of(attribute)[1:])
                 if spare < 0:
                     raise DataLossError("the object graph gives the same tensors to very many objects.")
 
     def keys_of(self, attribute: Message) -> list[str]:
         """The tensors behind an attribute. A hash table's or iterator's key is only a prefix of theirs."""
         prefix = attribute.checkpoint_key
-        first = last = bisect_left(self._keys, prefix)
-        if first < len(self._keys) and self._keys[first] == prefix:
+        first = last = bisect_left(self.keys, prefix)
+        if first < len(self.keys) and self.keys[first] == prefix:
             return [prefix]
-        while ATTRIBUTES in prefix and last < len(self._keys) and self._keys[last].startswith(prefix):
+        while ATTRIBUTES in prefix and last < len(self.keys) and self.keys[last].startswith(prefix):
             last += 1
-        return list(self._keys[first:last])
+        return list(self.keys[first:last])
 
     def variables(self) -> dict[int, Variable]:
         """The nodes that are variables."""
@@ -150,7 +152,7 @@ class ObjectGraph:
                 for key in self.keys_of(attribute):
                     last = () if key.endswith(VARIABLE_SUFFIX) else (key.rpartition(ATTRIBUTES)[2],)
                     labels[key] = Label((*path, *last), attribute.full_name)
-        for key in self._keys:
+        for key in self.keys:
             if key not in labels and ATTRIBUTES in key:
                 labels[key] = label_from_key(key)
         return dict(sorted(labels.items()))

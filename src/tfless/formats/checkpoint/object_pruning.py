@@ -14,6 +14,8 @@ from tfless.tensors.units import some
 
 def follow_edit(objects: ObjectGraph, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
     """The arguments are those of `TensorFile.follow_edit`."""
+    if all(kept.get(key) == key for key in objects.keys):
+        return Followup({GRAPH_KEY: objects.data}, _restore_notes([], [], sorted(altered)))
     graph = parse("checkpoint", "TrackableObjectGraph", objects.data)
     renamed: list[str] = []
     stranded: list[str] = []
