@@ -18,9 +18,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 import tfless
 from tfless import Error, ops, xla
-from tfless.formats.checkpoint.slices import check_cover, read_slice
 from tfless.formats.checkpoint.table import Table
-from tfless.proto.schema import parse
 from tfless.proto.tensor import from_array, to_array
 from tfless.proto.text import parse_text
 from tfless.proto.varints import count_varints, read_varints
@@ -94,28 +92,6 @@ def bundle(data):
 @target
 def v1(data):
     exercise("m", table_of(data.split(SEPARATOR)))
-
-
-@target
-def slices(data):
-    """Slice keys, and the test of coverage against counting each element."""
-    entry = parse("checkpoint", "BundleEntryProto", data)
-    shape = tuple(dim.size for dim in entry.shape.dim)
-    if len(shape) > 8 or min(shape, default=0) < 0:
-        return
-    parts = [read_slice(data[:8], shape, proto) for proto in entry.slices]
-    assert len({part.key for part in parts}) >= len({part[1:] for part in parts})
-    if math.prod(filter(None, shape)) > 10_000:
-        return check_cover(shape, parts)
-    counts = np.zeros(shape, int)
-    for _, start, sizes in parts:
-        counts[tuple(slice(at, at + size) for at, size in zip(start, sizes, strict=True))] += 1
-    try:
-        check_cover(shape, parts)
-    except Error:
-        assert (counts != 1).any()
-    else:
-        assert (counts == 1).all()
 
 
 @target

@@ -1,5 +1,6 @@
 """The manual's examples run, its commands print what it shows, and its links lead somewhere."""
 
+import doctest
 import re
 import shlex
 import shutil
@@ -12,17 +13,24 @@ from tfless.cli import COMMANDS
 
 from support import ROOT
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLE = re.compile(r"(?s)```(console|python|pycon)\n(.*?)```")
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/xla.md"])
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
+)
 def test_examples(page, cli, tmp_path, monkeypatch):
     for folder in ("examples", "tests/data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"(?s)```(console|python)\n(.*?)```", (ROOT / page).read_text("utf-8"))
-    assert blocks
     scope = {}
-    for language, text in blocks:
-        if language == "python":
+    for language, text in EXAMPLE.findall(page.read_text("utf-8")):
+        if text.startswith(">>>"):
+            session = doctest.DocTestParser().get_doctest(text, scope, page.name, None, 0)
+            assert not doctest.DocTestRunner().run(session, clear_globs=False).failed
+            scope = session.globs
+        elif language == "python":
             exec(text, scope)
         for command, shown in re.findall(r"(?ms)^\$ tfless (.*?)\n(.*?)(?=^\$|\Z)", text):
             outcome = cli(*shlex.split(command))
@@ -31,9 +39,7 @@ def test_examples(page, cli, tmp_path, monkeypatch):
             assert outcome.status != 2 and re.fullmatch(pattern, printed, re.DOTALL), printed
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         linked = page.parent / target if target else page

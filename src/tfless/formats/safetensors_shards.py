@@ -24,7 +24,7 @@ from tfless.storage.location import Location
 from tfless.storage.publish import Publication, is_leftover, leftovers
 from tfless.storage.source import Source
 from tfless.tensors.file import TensorFile
-from tfless.tensors.pieces import Piece, Spec
+from tfless.tensors.pieces import Piece, SimplePiece, Spec
 from tfless.tensors.roles import Roles
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import gather
@@ -157,15 +157,23 @@ class ShardedFile(StoredFile):
 
     def survey(self) -> tuple[Iterable[str], list[Error]]:
         problems = []
-        for shard in self._open_all():
+        for shard in self._open_all(self._sources):
             problems += shard.survey()[1]
         return self.names, problems
+
+    def simple_piece(self, name: str) -> SimplePiece | None:
+        shard = self._shards.get(self._homes.get(name, ""))
+        return None if shard is None else shard.simple_piece(name)
+
+    def simple_pieces(self, names: Sequence[str]) -> list[SimplePiece | None]:
+        self._open_all({self._homes[name] for name in names if name in self._homes})
+        return list(map(self.simple_piece, names))
 
     def _names(self) -> Iterable[str]:
         return self._homes
 
     def _all_specs(self) -> Mapping[str, Spec]:
-        self._open_all()
+        self._open_all(self._sources)
         return super()._all_specs()
 
     def _find(self, name: str) -> Spec | None:
@@ -201,7 +209,7 @@ class ShardedFile(StoredFile):
             raise DataLossError(reason, path=source.name)
         return SafetensorsFile(source, self.verifies)
 
-    def _open_all(self) -> list[SafetensorsFile]:
+    def _open_all(self, paths: Iterable[str]) -> list[SafetensorsFile]:
         """The shards that open, all at once where each costs a request."""
 
         def attempt(path: str) -> SafetensorsFile | None:
@@ -212,7 +220,7 @@ class ShardedFile(StoredFile):
             except Error:  # Each of its tensors reports that.
                 return None
 
-        opened = gather(attempt, list(self._sources), self.tuning.threads or 1)
+        opened = gather(attempt, list(paths), self.tuning.threads or 1)
         return [shard for shard in opened if shard is not None]
 
     def _list_shards(self) -> dict[str, str]:

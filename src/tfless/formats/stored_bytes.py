@@ -10,7 +10,7 @@ import numpy as np
 
 from tfless.formats.base import Job
 from tfless.tensors.checksums import PendingChecks
-from tfless.tensors.chunks import local_mapper, plan_batches, run_batches
+from tfless.tensors.chunks import in_parts, is_many_strings, local_mapper, plan_batches, run_batches
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.pieces import Array
 
@@ -28,15 +28,27 @@ def stored_bytes(array: Array) -> bytes | memoryview:
 
 
 def encoded(
-    job: Job, encode: Callable[[Array], Any] = stored_bytes
+    job: Job,
+    encode: Callable[[Array], Any] = stored_bytes,
+    encode_in_parts: Callable[[Iterator[Array]], Any] | None = None,
 ) -> Iterator[tuple[list[Part], list[Any]]]:
-    """Batches of parts, in order, each with `encode` of its arrays. Other threads work ahead."""
+    """Batches of parts, in order, each with `encode` of its arrays. Other threads work ahead.
+
+    `encode_in_parts` takes a tensor of very many strings instead, a little at a time.
+    """
     batches = plan_batches([job.file], job.names)
-    work = partial(_encode_batch, job.file, encode)
+    work = partial(_encode_batch, job.file, encode, encode_in_parts)
     return run_batches(work, batches, job.checks, local_mapper(job.file), job.progress)
 
 
 def _encode_batch(
-    file: TensorFile, encode: Callable[[Array], Any], parts: list[Part], checks: PendingChecks
+    file: TensorFile,
+    encode: Callable[[Array], Any],
+    encode_in_parts: Callable[[Iterator[Array]], Any] | None,
+    parts: list[Part],
+    checks: PendingChecks,
 ) -> list[Any]:
+    name, _ = parts[0]
+    if encode_in_parts and is_many_strings(file, name):
+        return [encode_in_parts(in_parts(file, name, checks))]
     return list(map(encode, file.read(parts, checks)))

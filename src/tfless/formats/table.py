@@ -60,16 +60,13 @@ FORMATS = (
         has_graph=True,
     ),
 )
+FOLDER_MARKS = tuple(mark for row in FORMATS for mark in row.folder_marks)
 
 
 def format_to_write(name: str) -> Format:
     """The format with the longest suffix that fits."""
     fitting = {suffix: row for row in FORMATS for suffix in row.written if name.lower().endswith(suffix)}
     return fitting[max(fitting, key=len)]
-
-
-def folder_marks() -> list[str]:
-    return [mark for row in FORMATS for mark in row.folder_marks]
 
 
 def roles_from_names(specs: Mapping[str, Spec]) -> Roles:

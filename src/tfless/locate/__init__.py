@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tfless.errors import DataLossError, EmptyFolderError, Error, UnimplementedError
 from tfless.formats.base import Found, Options, Series
-from tfless.formats.table import FORMATS, folder_marks
+from tfless.formats.table import FOLDER_MARKS, FORMATS
 from tfless.locate.archives import enter_archives, only_model_in
 from tfless.locate.hints import foreign_folder, nothing_at
 from tfless.locate.search import CONSTANTS, GRAPH, TENSORS, Match, Quest, is_model_folder, matches_in, search
@@ -34,7 +34,7 @@ _VARIABLES = Quest([row for row in FORMATS if row.is_variables], "checkpoint", l
 
 def resolve(path: PathLike, storage_options: StorageOptions = None, *, quest: Quest = TENSORS) -> Location:
     """The place that a path leads to. An archive, or a folder in one, stands for the one model below it."""
-    typed = as_location(path, storage_options, folder_marks())
+    typed = as_location(path, storage_options, FOLDER_MARKS)
     place = enter_archives(typed)
     return typed if place is None else only_model_in(place, typed, quest)
 
@@ -46,7 +46,7 @@ def find(path: PathLike, storage_options: StorageOptions = None, *, quest: Quest
 
 def find_all(path: PathLike, storage_options: StorageOptions = None) -> list[Location]:
     """Every model that a pattern fits or a folder holds, each once, oldest first."""
-    typed = as_location(path, storage_options, folder_marks())
+    typed = as_location(path, storage_options, FOLDER_MARKS)
     place = enter_archives(typed) or typed
     if not place.is_file():
         for formats in (_VARIABLES.formats, FORMATS):
@@ -60,7 +60,7 @@ def find_all(path: PathLike, storage_options: StorageOptions = None) -> list[Loc
 
 def find_series(path: PathLike, storage_options: StorageOptions = None) -> Series | None:
     """The runs in a folder that holds several dumps of one format, and no other model."""
-    typed = as_location(path, storage_options, folder_marks())
+    typed = as_location(path, storage_options, FOLDER_MARKS)
     place = enter_archives(typed) or typed
     if not place.is_dir() or is_model_folder(place):
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -16,7 +15,7 @@ from tfless.storage.local_path import LocalPath
 from tfless.storage.location import Location
 from tfless.tensors.units import some
 
-_ARCHIVE_SUFFIX = re.compile(r"\.(?:zip|task|tar|tgz|tar\.(?:gz|bz2|xz))\Z", re.IGNORECASE)
+_ARCHIVE_SUFFIXES = (".zip", ".task", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _BUNDLE = ".task"
 _GZIP = b"\x1f\x8b"
 _TAR_MAGIC = slice(257, 263)
@@ -26,13 +25,13 @@ def enter_archives(location: Location) -> Location | None:
     """The place inside the archive that a path leads to or through; None if there is no archive."""
     place, inner = location, ""
     while (place := place.named()).name:
-        is_named = bool(_ARCHIVE_SUFFIX.search(place.name))
+        is_named = place.name.lower().endswith(_ARCHIVE_SUFFIXES)
         # Each look at a remote path is a request, so there a path goes only through an archive's own suffix.
-        if is_named or place is location or isinstance(place, LocalPath):
-            if place.is_file():
-                break
-            if isinstance(place, LocalPath) and place.is_dir():
-                return None
+        is_local = isinstance(place, LocalPath)
+        if is_local and place is not location and place.is_dir():
+            return None
+        if (is_named or is_local or place is location) and place.is_file():
+            break
         place, inner = place.parent, f"{place.name}/{inner}" if inner else place.name
     if not place.name or not _is_archive(place, is_named):
         return None
@@ -66,7 +65,7 @@ def only_model_in(place: Location, typed: Location, quest: Quest) -> Location:
         return found
     if models:
         raise list_choices(place, "the archive holds several models", models)
-    if not place.name and not _ARCHIVE_SUFFIX.search(typed.named().name):
+    if not place.name and not typed.named().name.lower().endswith(_ARCHIVE_SUFFIXES):
         return typed  # Many other formats are zips, and opening it will say which this is.
     raise foreign_folder(place) or EmptyFolderError(
         "the archive holds no checkpoint, SavedModel or other file that tfless reads. It has: "

@@ -93,8 +93,10 @@ def is_model_folder(folder: Location, formats: Sequence[Format] = FORMATS) -> bo
     return any((folder / mark).is_file() for row in formats for mark in row.folder_marks)
 
 
-def _likeliest_first(formats: Sequence[Format], name: str) -> list[Format]:
+def _likeliest_first(formats: Sequence[Format], name: str) -> Sequence[Format]:
     """So that opening a file imports few formats besides its own."""
+    if len(formats) == 1:
+        return formats
     lowered = name.lower()
     return sorted(formats, key=lambda row: not (row.is_variables or lowered.endswith(row.suffixes)))
 

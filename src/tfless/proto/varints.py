@@ -46,7 +46,7 @@ def iter_varints(source: Source, count: int) -> Iterator[tuple[NDArray[Any], int
         yield _decode(stretch.data, stretch.numbers), stretch.bytes_done
 
 
-def read_varints(source: Source, count: int, dtype: np.dtype[Any], *old: Any) -> NDArray[Any]:
+def read_varints(source: Source, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The whole of `source` as exactly `count` varints, wrapped to an integer or bool dtype as C would."""
     if count > source.size:
         raise DataLossError(f"{count:,} values cannot fit in {source.size:,} bytes")

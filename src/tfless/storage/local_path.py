@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 from tfless.storage.local import LocalFile, identity_of
 from tfless.storage.location import Location, from_os_error, os_errors
 
+_IS_WINDOWS = os.name == "nt"
 _WRITE_BACK_BYTES = 8 << 20
 _LOCK_WAIT_SECONDS = 5
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EACCES)
@@ -23,6 +24,7 @@ _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.E
 class LocalPath(Location):
     """Shown as it was typed, but fixed to the working directory of that moment."""
 
+    _parent: LocalPath | None = None
     _permissions: os.stat_result | None = None
 
     def __init__(self, shown: str, path: str | None = None) -> None:
@@ -30,19 +32,23 @@ class LocalPath(Location):
         if path is None:
             path = shown if os.path.isabs(shown) else os.path.join(os.getcwd(), shown)
         self.path = path
+        self._name = os.path.basename(path) if _IS_WINDOWS else path.rpartition("/")[2]
 
     def __str__(self) -> str:
         return self._shown or os.curdir
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path)
+        return self._name
 
     @property
     def parent(self) -> LocalPath:
-        if self.name in ("", os.curdir, os.pardir):
-            return LocalPath(os.path.dirname(os.path.realpath(self.path)))
-        return LocalPath(os.path.dirname(self._shown), os.path.dirname(self.path))
+        if self._parent is None:
+            if self._name in ("", os.curdir, os.pardir):
+                self._parent = LocalPath(os.path.dirname(os.path.realpath(self.path)))
+            else:
+                self._parent = LocalPath(os.path.dirname(self._shown), os.path.dirname(self.path))
+        return self._parent
 
     def named(self) -> Location:
         if not self.name and os.path.basename(self._shown[:-1]) not in ("", os.curdir, os.pardir):
@@ -51,8 +57,11 @@ class LocalPath(Location):
 
     def __truediv__(self, relative: str) -> LocalPath:
         # A drive or leading slash would discard this folder, and on Windows could name another host.
-        relative = os.path.splitdrive(relative)[1].lstrip("/" + os.sep)
-        return LocalPath(os.path.join(self._shown, relative), os.path.join(self.path, relative))
+        relative = os.path.splitdrive(relative)[1].lstrip("/\\") if _IS_WINDOWS else relative.lstrip("/")
+        child = LocalPath(_joined(self._shown, relative), _joined(self.path, relative))
+        if child._name == relative and relative not in ("", os.curdir, os.pardir) and self._name:
+            child._parent = self
+        return child
 
     def is_file(self) -> bool:
         return stat.S_ISREG(self._mode())
@@ -169,6 +178,13 @@ class LocalPath(Location):
                 _flush(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _joined(folder: str, relative: str) -> str:
+    """As `os.path.join`, which would be a fifth of the time that opening a small checkpoint takes."""
+    if _IS_WINDOWS:
+        return os.path.join(folder, relative)
+    return f"{folder}/{relative}" if folder and folder[-1] != "/" else folder + relative
 
 
 def _flush(descriptor: int) -> None:

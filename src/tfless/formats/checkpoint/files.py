@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from tfless.errors import Error, UnavailableError
+from tfless.errors import DataLossError, PermissionDeniedError
 from tfless.formats.base import Found
 from tfless.formats.checkpoint.table import is_table, starts_like_table
 from tfless.formats.choices import natural_order
@@ -93,14 +94,14 @@ def in_folder(folder: Location) -> list[CheckpointFiles]:
     with_data = {prefix for name in names if (prefix := _data_prefix(name)) is not None}
     found = {prefix: v2_files(folder, prefix) for prefix in with_data}
     rest = (name for name in names if _data_prefix(name) is None and not _NEVER_V1.search(name))
-    for name in sorted(rest, key=lambda name: "ckpt" not in name and ".index" not in name)[
-        :MAX_SNIFFED_FILES
-    ]:
+    likeliest_first = sorted(rest, key=lambda name: "ckpt" not in name and ".index" not in name)
+    for name in likeliest_first[:MAX_SNIFFED_FILES]:
         prefix = name.removesuffix(".index")
         shard = _V1_SHARD.fullmatch(name)
         key = f"{shard[1]}-?????-of-{shard[2]}" if shard else prefix
-        if key not in found and is_table_like(folder / name) and (files := at_prefix(folder, prefix)):
-            found[key] = files
+        with suppress(PermissionDeniedError):  # An unreadable neighbour; naming the file itself will say why.
+            if key not in found and is_table_like(folder / name) and (files := at_prefix(folder, prefix)):
+                found[key] = files
     return [found[key] for key in sorted(found, key=natural_order)]
 
 
@@ -129,9 +130,7 @@ def is_table_like(location: Location) -> bool:
     source = location.open()
     try:
         return is_table(source) or starts_like_table(source)
-    except UnavailableError:
-        raise
-    except Error:  # An unreadable neighbour; naming the file itself will say why.
+    except DataLossError:
         return False
     finally:
         source.close()

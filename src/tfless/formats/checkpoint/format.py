@@ -5,7 +5,6 @@ from __future__ import annotations
 from tfless.formats import tensorflow
 from tfless.formats.base import Found, Options, WriteOptions, Writer
 from tfless.formats.checkpoint.files import CheckpointFiles, is_table_like, v2_files
-from tfless.formats.checkpoint.opening import open_checkpoint
 from tfless.storage.location import Location
 from tfless.tensors.file import TensorFile
 from tfless.tensors.stored import StoredFile
@@ -29,6 +28,9 @@ def find_beside(location: Location) -> Found | None:
 
 
 def open(found: Found, options: Options) -> StoredFile:
+    # Not at the top: every path comes through this module, whatever its format.
+    from tfless.formats.checkpoint.opening import open_checkpoint
+
     return open_checkpoint(CheckpointFiles.of(found), options.verify)
 
 

@@ -24,7 +24,7 @@ from tfless.formats.checkpoint.header import VERSION, to_key
 from tfless.formats.checkpoint.keys import GRAPH_KEY, VARIABLE_SUFFIX
 from tfless.formats.checkpoint.opening import open_checkpoint
 from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
-from tfless.formats.checkpoint.strings import encode_strings, encode_variants
+from tfless.formats.checkpoint.strings import encode_string_batches, encode_strings, encode_variants
 from tfless.formats.checkpoint.table import mask
 from tfless.formats.checkpoint.table_writer import build_table
 from tfless.formats.stored_bytes import encoded, stored_bytes
@@ -211,7 +211,7 @@ def _write_shard(
     sums: dict[str, tuple[int, int]] = {}
     # Not exclusive: the name is ours alone, and a cluster runs a task again when its worker dies.
     with location.create(exclusive=False) as sink:
-        for parts, chunks in encoded(job, _encode):
+        for parts, chunks in encoded(job, _encode, _encode_in_parts):
             for (name, region), (data, crc) in zip(parts, chunks, strict=True):
                 if region is not None and name in sums:
                     size, before = sums[name]
@@ -228,6 +228,11 @@ def _encode(array: Array) -> tuple[bytes | memoryview, int]:
         return data, crc32c(data, 0)
     items = array.ravel().tolist()
     parts, crc = encode_variants(items) if items and type(items[0]) is Variant else encode_strings(items)
+    return b"".join(parts), crc
+
+
+def _encode_in_parts(arrays: Iterator[Array]) -> tuple[bytes, int]:
+    parts, crc = encode_string_batches(array.ravel().tolist() for array in arrays)
     return b"".join(parts), crc
 
 

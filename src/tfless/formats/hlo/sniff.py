@@ -36,6 +36,7 @@ class Identity(NamedTuple):
 
 
 _ELEMENT_TYPE, _MOST_ELEMENT_TYPES = 2, 64  # In a ShapeProto, which has no field 1.
+_INNER_MESSAGES = (4, 5)  # Its tuple's shapes, and its layout.
 _MOST_PARTS = 8
 _NAME = re.compile(rb"[^\x00-\x1f]+")
 # With spaces, comments and the optional colon before a brace taken out.
@@ -135,6 +136,9 @@ def _is_shape(scanner: Scanner, shape: Field) -> bool:
     has_type, end = False, shape.start
     for field in scanner.glimpse(shape):
         if field.number == 1:
+            return False
+        is_filled = field.start < field.end < scanner.source.size
+        if field.number in _INNER_MESSAGES and is_filled and not any(scanner.glimpse(field)):
             return False
         if field.number == _ELEMENT_TYPE:
             has_type = field.wire_type == VARINT and 0 < field.value < _MOST_ELEMENT_TYPES
