@@ -11,7 +11,7 @@ from typing import Any
 from tfless import graph, locate
 from tfless.cli import options
 from tfless.cli.output import FINE, note, say, say_json, say_table
-from tfless.errors import InvalidArgumentError, UnimplementedError, printable
+from tfless.errors import Error, InvalidArgumentError, UnimplementedError, printable
 from tfless.graph.model import INIT_OP_SIGNATURE
 from tfless.graph.outputs import is_training_graph
 from tfless.tensors.file import Description
@@ -70,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
         for model, report in zip(models, reports, strict=True):
             if wants_nodes:
                 report["nodes"] = list(map(graph.describe_node, _chosen(model, args)))
+            if keras := _keras_layers(model):
+                report["keras"] = keras.facts
         say_json({"path": models[0].path, "graphs": reports})
         return FINE
     for index, model in enumerate(models):
@@ -133,6 +135,24 @@ def _say_summary(model: graph.Model) -> None:
     _section("Deprecated ops", [f"{op}: {advice}" if advice else op for op, advice in deprecated])
     effects = [f"{effect}: {', '.join(found)}" for effect, found in summary["side_effects"].items()]
     _section("Ops that reach outside the graph", effects)
+    if keras := _keras_layers(model):
+        say_lines(["", *keras.lines])
+
+
+def _keras_layers(model: graph.Model) -> Description | None:
+    """For a SavedModel that Keras 2 wrote. The graph is described even if its variables cannot be."""
+    objects = model.meta_graph.object_graph_def.nodes
+    if model.folder is None or not any(it.user_object.identifier.startswith("_tf_keras") for it in objects):
+        return None
+    from tfless import api
+    from tfless.formats.keras.summary import describe
+
+    try:
+        with api.open(model.folder) as variables:
+            return describe(variables)
+    except Error as error:
+        note(f"the Keras layers cannot be listed: {error}")
+        return None
 
 
 def _say_signature(name: str, signature: dict[str, Any]) -> None:
