@@ -18,7 +18,8 @@ def layers_of(model, prefix=""):
         if hasattr(layer, "layers"):
             yield from layers_of(layer, prefix + layer.name + "/")
         else:
-            yield prefix + layer.name, type(layer).__name__, sorted(w.numpy().tobytes() for w in layer.weights)
+            values = sorted(weight.numpy().tobytes() for weight in layer.weights)
+            yield prefix + layer.name, type(layer).__name__, values
 
 def record(path, model, inputs=None):
     names = {w.numpy().tobytes(): getattr(w, "path", w.name).split(":")[0] for w in model.weights}

@@ -194,7 +194,7 @@ class _Reader:
             if (child.name, child.kind) in seen:
                 repeated.add(child)
             seen.update((it.name, it.kind) for it in child.walk())
-        found = {}
+        found: dict[Node, Folder] = {}
         for kind, children in listed.items():
             folders = [folder for _, folder in sorted(stored[kind], key=lambda item: item[0])]
             if len(folders) < len(children):

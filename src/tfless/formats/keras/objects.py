@@ -242,7 +242,7 @@ class _Reader:
         node.weights = {name: self._variables[numbers[name]][0] for name in names}
 
     def _add_held(self, node: Node, held: list[_Held]) -> None:
-        """Keras 3 visits attributes alphabetically, private ones last, and stores a layer where it first is."""
+        """Keras 3 visits attributes by name, private ones last, and stores a layer where it first is."""
         is_subclassed = node.is_model and not node.children
         if node.kind == "Bidirectional":  # `layer` is only the pattern for the other two.
             held = [it for it in held if it.attribute != "layer"]

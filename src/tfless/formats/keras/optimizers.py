@@ -28,6 +28,7 @@ class _Round(NamedTuple):
 
 
 _ADAM = [_Round(("momentum", "velocity"), ("m", "v")), _Round(("velocity_hat",), ("vhat",), "amsgrad")]
+_ADADELTA = ("accumulated_grad", "accumulated_delta_var")
 _ROUNDS = {
     "Adam": _ADAM,
     "AdamW": _ADAM,
@@ -36,7 +37,7 @@ _ROUNDS = {
     "SGD": [_Round(("momentum",), ("m",))],
     "Lion": [_Round(("momentum",), ("m",))],
     "Adagrad": [_Round(("accumulator",), ("accumulator",))],
-    "Adadelta": [_Round(*[("accumulated_grad", "accumulated_delta_var")] * 2)],
+    "Adadelta": [_Round(_ADADELTA, _ADADELTA)],
     "RMSprop": [
         _Round(("velocity",), ("velocity",)),
         _Round(("momentum",), ("momentum",), "momentum"),

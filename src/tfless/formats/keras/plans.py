@@ -23,8 +23,8 @@ def numbered_plan(model: Model) -> Plan:
         names = [child.name for child in root.children if child.all_keys()]
         raise InvalidArgumentError(
             f"a .weights.h5 file finds each layer by its class, and the source does not record the classes "
-            f"of {some(names)}. Write a .h5 file instead, such as new.h5: Keras 3's load_weights matches that "
-            "by position."
+            f"of {some(names)}. Write a .h5 file instead, such as new.h5: Keras 3's load_weights matches "
+            "that by position."
         )
     plan = Plan(groups={VARIABLES})
     doubts: list[tuple[str, str]] = []

@@ -155,7 +155,8 @@ class Walker(Contents):
             else:
                 found = self._messages(address)
                 if _SYMBOL_TABLE in found and _LINK_INFO not in found:
-                    groups.append((path, *_two_addresses(found[_SYMBOL_TABLE][2])))
+                    tree, heap = _two_addresses(found[_SYMBOL_TABLE][2])
+                    groups.append((path, tree, heap))
                 else:
                     self._add_dataset(path, address, page[start:end], found)
         return groups
