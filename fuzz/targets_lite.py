@@ -11,6 +11,7 @@ from tfless import Error
 from tfless.formats import tfjs as formats_tfjs
 from tfless.formats import tflite as formats_tflite
 from tfless.formats.base import Found, Options
+from tfless.formats.table import FORMATS
 from tfless.storage.paths import as_location
 from tfless.tensors.quantization import dequantized, with_scales
 
@@ -38,7 +39,15 @@ def _read(module, path, data):
             with_scales(file).load()
 
 
+def _import_everything():
+    """Before the run, or the first thorough input would be timed with the imports."""
+    for row in FORMATS:
+        assert row.module
+    exercise(DATA / "lite/sparse.tflite")
+
+
 def _lite_seeds():
+    _import_everything()
     for name in ("sparse", "signatures"):
         yield (DATA / f"lite/{name}.tflite").read_bytes()
     stored = holding(bytes(range(8)))
@@ -64,6 +73,7 @@ def tflite(data):
 
 
 def _tfjs_seeds():
+    _import_everything()
     for path in sorted((DATA / "tfjs").glob("*/*.json")):
         document = json.loads(path.read_text())
         groups = document if isinstance(document, list) else document["weightsManifest"]
