@@ -21,4 +21,4 @@ def test_there_are_no_import_circles():
                     inner = f"{node.module}.{alias.name}"
                     imports[module].add(inner if inner in paths else node.module)
     del imports["tfless"]  # Its imports are for type checkers; each name loads on first use.
-    assert len(list(TopologicalSorter(imports).static_order())) == len(paths)
+    assert set(TopologicalSorter(imports).static_order()) >= imports.keys()  # A circle raises CycleError.

@@ -60,11 +60,14 @@ def meta_graph():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_any_order_reads_the_same(tmp_path, schema, name, read):
+def test_any_order_reads_the_same(tmp_path, monkeypatch, schema, name, read):
     path = tmp_path / "file.pb"
     path.write_bytes(data := read())
     row, expected = locate.find(path).format, tfless.load(path, constants=True)
     for seed in range(25):
+        if seed == 12:  # From here on, as if the module and its constants were large.
+            monkeypatch.setattr("tfless.formats.hlo.module._SMALL_MODULE", 0)
+            monkeypatch.setattr("tfless.formats.hlo.module._SMALL_INSTRUCTION", 0)
         path.write_bytes(rewritten(data, message_class(schema, name).DESCRIPTOR, random.Random(seed)))
         assert locate.find(path).format is row, seed
         assert_same(tfless.load(path, constants=True), expected)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from tfless.errors import DataLossError, Error, TruncatedError, UnimplementedError
@@ -13,7 +13,7 @@ from tfless.formats.hlo.module import Constant, Module
 from tfless.formats.hlo.sniff import Kind
 from tfless.proto.schema import Message, parse
 from tfless.proto.wire import BYTES, Field, Scanner
-from tfless.storage.source import Source
+from tfless.storage.source import BytesSource, Source
 from tfless.xla.stored import StoredArray, scan_literal
 
 # Fields of HloSnapshot, and of HloUnoptimizedSnapshot and its HloInputs. HloProto has a module alone.
@@ -133,10 +133,18 @@ class Contents:
     def _add_constants(self) -> None:
         if self.module is None:
             return
+
+        @cache  # Most constants are the same few scalars.
+        def in_memory(literal: bytes) -> list[StoredArray]:
+            return scan_literal(Scanner(BytesSource(literal, self._scanner.source.name)), 0, len(literal))[1]
+
         repeats = 1
         for constant in self.module.constants():
             with _about(constant.instruction.name):
-                arrays = _arrays_of(self.module.scanner, constant.literal)
+                if constant.in_file:
+                    arrays = _arrays_of(self.module.scanner, constant.in_file)
+                else:
+                    arrays = in_memory(constant.instruction.literal.SerializeToString())
             for array in arrays:
                 name = _dotted(constant.instruction.name, array.path)
                 # Only one computation's instructions are sure to have distinct names.
@@ -149,7 +157,7 @@ class Contents:
                 self.constants[name] = constant
 
 
-def _arrays_of(scanner: Scanner, parts: list[Field]) -> list[StoredArray]:
+def _arrays_of(scanner: Scanner, parts: Sequence[Field]) -> list[StoredArray]:
     scanner, literal = scanner.merged(parts)
     return scan_literal(scanner, literal.start, literal.end)[1]
 

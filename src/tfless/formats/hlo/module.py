@@ -1,12 +1,12 @@
 """What a dump needs from its HloModuleProto: the constants, and where each value came from.
 
-A module is mostly instructions that hold no tensor, and a constant may be gigabytes, so the instructions are
-located with the wire scanner and parsed only when they are needed.
+A constant may be gigabytes. So a large module is walked with the wire scanner, which leaves large literals
+in the file, and protobuf parses the rest.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from tfless.proto.wire import BYTES, Field, Scanner, bytes_header
 # Fields of HloModuleProto, HloComputationProto and HloInstructionProto.
 _COMPUTATIONS, _INSTRUCTIONS, _LITERAL = 3, 2, 8
 
-_CONSTANT_OPCODE = b"\x12\x08constant"
+_SMALL_MODULE = 16 << 20
 _SMALL_INSTRUCTION = 4 << 10
 # These hand on a value that another instruction computed, and the compiler often adds them unlabelled.
 _HANDS_ON = ("copy", "bitcast", "reshape", "transpose", "convert")
@@ -29,23 +29,23 @@ _NO_LABEL = ("", "XLA_Retvals")  # TensorFlow gives the second to whatever packs
 class Constant(NamedTuple):
     computation: Computation
     instruction: Message
-    literal: list[Field]  # Its parts: one, unless a writer has repeated the field.
+    in_file: Sequence[Field]  # Where its literal is, if that was too large to parse with it.
 
 
 class Computation:
-    def __init__(self, scanner: Scanner, field: Field) -> None:
-        self._scanner = scanner
+    def __init__(self, message: Message, literals: Mapping[int, Sequence[Field]]) -> None:
+        """`literals` are those left in the file, by their instruction's position."""
+        self.head = message
+        self._instructions = message.instructions
+        self._literals = literals
         self._sources: dict[int, int] = {}
-        self.head, self._fields = _split(
-            scanner, field.start, field.end, "HloComputationProto", _INSTRUCTIONS
-        )
 
     def constants(self) -> Iterator[Constant]:
-        for _, _, start, end, _ in self._fields:
-            if end - start > _SMALL_INSTRUCTION or _CONSTANT_OPCODE in self._scanner.read(start, end):
-                instruction, literals = _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)
-                if instruction.opcode == "constant" and literals:
-                    yield Constant(self, instruction, literals)
+        for position, instruction in enumerate(self._instructions):
+            if instruction.opcode == "constant":
+                in_file = self._literals.get(position, ())
+                if in_file or instruction.HasField("literal"):
+                    yield Constant(self, instruction, in_file)
 
     def instruction(self, identifier: int) -> Message | None:
         position = self._positions.get(_local(identifier))
@@ -79,27 +79,32 @@ class Computation:
     def _positions(self) -> dict[int, int]:
         return {_local(instruction.id): at for at, instruction in enumerate(self._instructions)}
 
-    @cached_property
-    def _instructions(self) -> Message:
-        """All of them, parsed in one call, without the large literals."""
-        data = bytearray()
-        for _, _, start, end, _ in self._fields:
-            if end - start > _SMALL_INSTRUCTION:
-                instruction, _ = _split(self._scanner, start, end, "HloInstructionProto", _LITERAL)
-                one = instruction.SerializeToString()
-            else:
-                one = self._scanner.read(start, end)
-            data += bytes_header(_INSTRUCTIONS, len(one)) + one
-        return parse("xla", "HloComputationProto", memoryview(data)).instructions
+
+def _walk_computation(scanner: Scanner, field: Field) -> Computation:
+    message, instructions = _split(scanner, field.start, field.end, "HloComputationProto", _INSTRUCTIONS)
+    literals = {}
+    data = bytearray(message.SerializeToString())
+    for position, (_, _, start, end, _) in enumerate(instructions):
+        if end - start > _SMALL_INSTRUCTION:
+            instruction, literals[position] = _split(scanner, start, end, "HloInstructionProto", _LITERAL)
+            one = instruction.SerializeToString()
+        else:
+            one = scanner.read(start, end)
+        data += bytes_header(_INSTRUCTIONS, len(one)) + one
+    return Computation(parse("xla", "HloComputationProto", memoryview(data)), literals)
 
 
 class Module:
-    """Reads through `scanner` for as long as it lives, so use it from one thread at a time."""
+    """It keeps `scanner`, through which the literals that were left in the file are read."""
 
     def __init__(self, scanner: Scanner, module: Field) -> None:
         self.scanner = scanner
-        self._head, fields = _split(scanner, module.start, module.end, "HloModuleProto", _COMPUTATIONS)
-        self._computations = [Computation(scanner, field) for field in fields]
+        if module.end - module.start <= _SMALL_MODULE:
+            self._head = parse("xla", "HloModuleProto", scanner.read(module.start, module.end))
+            self._computations = [Computation(message, {}) for message in self._head.computations]
+        else:
+            self._head, fields = _split(scanner, module.start, module.end, "HloModuleProto", _COMPUTATIONS)
+            self._computations = [_walk_computation(scanner, field) for field in fields]
         self._by_id = {computation.head.id: computation for computation in self._computations}
         entry_name = self._head.entry_computation_name
         named = (one for one in reversed(self._computations) if one.head.name == entry_name)
