@@ -13,7 +13,7 @@ import tensorflow as tf
 import tfless
 
 from harness import TFLESS, Row, apart, best_of, process
-from workloads import bert_shapes, clear, floats, read_all, save, save_partitioned
+from workloads import bert_shapes, clear, floats, mixed_shapes, read_all, save, save_partitioned
 
 TINY = str(Path(__file__).parent.parent / "examples/tiny-gpt/model.ckpt-10")
 rng = np.random.default_rng(0)
@@ -34,10 +34,7 @@ def load_npz(path):
 
 
 def mixed():
-    """Like a convolutional network: 2,000 tensors from 100 B to 2 MB."""
-    return floats(
-        {f"conv{number}/w": (int(size),) for number, size in enumerate(np.geomspace(25, 500_000, 2000))}
-    )
+    return floats(mixed_shapes())
 
 
 def loading(scratch):

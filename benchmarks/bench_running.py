@@ -88,8 +88,24 @@ def reading(title, prefix, loop_target, load_target):
     yield Row(f"{title}: `load`", loaded, LOOP, theirs, load_target)
 
 
+def first_sight(title, prefix, others):
+    """tfless remembers its parse of the last few small indexes. Opening others in between defeats that."""
+
+    def forget():
+        for other in others:
+            tfless.train.list_variables(other)
+
+    for what, work in (("`tfless.train` loop", workloads.read_all), ("`list_variables`", list_variables)):
+        theirs, ours = interleaved(partial(work, prefix), partial(work, prefix, tfless), before=forget)
+        yield Row(f"{title}: {what}, index not seen before", ours, "TensorFlow's", theirs)
+
+
+def list_variables(prefix, module=tf):
+    return module.train.list_variables(prefix)
+
+
 def listing(title, prefix):
-    theirs, ours = interleaved(*(partial(module.train.list_variables, prefix) for module in (tf, tfless)))
+    theirs, ours = interleaved(partial(list_variables, prefix), partial(list_variables, prefix, tfless))
     return Row(f"{title}: `list_variables`", ours, "TensorFlow's", theirs, 1)
 
 
@@ -172,6 +188,9 @@ def tiny(scratch, out):
     found = {"tiny-gpt": tf.train.latest_checkpoint(ROOT / "examples" / "tiny-gpt")}
     for index in sorted(CORPUS.glob("**/*.index")):
         found.setdefault(index.relative_to(CORPUS).parts[0], str(index.with_suffix("")))
+    others = [saved_floats(scratch, f"other{count}", workloads.small_shapes(count)) for count in range(1, 6)]
+    yield from first_sight("tiny-gpt", found["tiny-gpt"], others)
+    yield from first_sight("MobileNetV2", saved_by_keras(scratch, "MobileNetV2"), others)
     ratios = {}
     for name, prefix in found.items():
         try:
@@ -191,10 +210,8 @@ def tiny(scratch, out):
 
 
 def version_1(scratch, out):
-    mixed = str(scratch / "v1-mixed")
-    if not os.path.exists(mixed):
-        workloads.save(mixed, numbers(saved_by_keras(scratch, "ResNet50")), version=1)
-    yield from reading("V1, ResNet50", mixed, None, 2)
+    mixed = saved_floats(scratch, "mixed", workloads.mixed_shapes(), version=1)
+    yield from reading("V1, 2,000 mixed sizes", mixed, None, 2)
     words = {"words": np.array([b"word%d" % number for number in range(1_000_000)], object)}
     strings = workloads.save(scratch / "v1-strings", words, version=1)
     theirs, ours = interleaved(partial(workloads.read_all, strings), partial(tfless.load, strings))

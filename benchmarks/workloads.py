@@ -31,6 +31,11 @@ def small_shapes(count=50_000):
     return {f"model/block_{number // 10:04d}/weight_{number % 10}": (8, 8) for number in range(count)}
 
 
+def mixed_shapes():
+    """Like a convolutional network: 2,000 tensors from 100 B to 2 MB."""
+    return {f"conv{number}/w": (int(size),) for number, size in enumerate(np.geomspace(25, 500_000, 2000))}
+
+
 def save(prefix, tensors, version=2, slices=None):
     """`tensors` is a dict, or (name, array) pairs to go with the `slices` strings."""
     names, arrays = zip(*(tensors.items() if isinstance(tensors, dict) else tensors), strict=True)

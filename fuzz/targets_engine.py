@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from tfless import Error
-from tfless.formats.checkpoint.entries import columns, usual_head
+from tfless.formats.checkpoint.entries import places, usual_head
 from tfless.formats.checkpoint.header import read_spec
 from tfless.formats.checkpoint.slices import MAX_GAPS, find_gaps, read_slice
+from tfless.formats.checkpoint.table import unmask
 from tfless.proto.schema import parse
 
 import seeds
@@ -29,13 +30,14 @@ def usual_entries(data):
     entries = [entry for entry in data.split(SEPARATOR) if usual_head(entry)]
     try:
         parsed = [parse("checkpoint", "BundleEntryProto", entry) for entry in entries]
-        rows = list(zip(*columns(entries), strict=True))
+        found = list(places(entries, list(map(usual_head, entries))))
     except Error as error:
         raise AssertionError("a usual entry does not parse") from error
-    for entry, fields, (offset, size, crc) in zip(entries, parsed, rows, strict=True):
-        assert usual_head(entry) == (read_spec(fields.dtype, fields.shape, 0), fields.shard_id)
-        assert (offset, size, crc & 0xFFFFFFFF) == (fields.offset, fields.size, fields.crc32c)
-        assert offset >= 0 and not fields.slices
+    for entry, fields, place in zip(entries, parsed, found, strict=True):
+        spec = read_spec(fields.dtype, fields.shape, 0)
+        assert usual_head(entry) == (spec, fields.shard_id)
+        assert place == ((fields.offset, unmask(fields.crc32c)) if fields.size == spec.nbytes else None)
+        assert fields.offset >= 0 and not fields.slices
 
 
 @target(seeds=seeds.slices)

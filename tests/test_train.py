@@ -28,7 +28,7 @@ def test_return_types():
 
 def test_exceptions_keep_their_class(tmp_path):
     (tmp_path / "graph.pbtxt").write_text('node { name: "x" op: "NoOp" }')
-    with pytest.raises(ValueError, match="no checkpoint"):
+    with pytest.raises(ValueError, match="not a checkpoint"):
         tf.train.load_checkpoint(tmp_path)
     with pytest.raises(tf.errors.NotFoundError):
         tf.train.load_checkpoint(tmp_path / "absent")

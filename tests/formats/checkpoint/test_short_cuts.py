@@ -18,6 +18,12 @@ TENSORS = {f"t{number:02}": np.int32([number, 1]) for number in range(20)}
 UNKNOWN = [b"\x78\x05", b"\xf2\x01\x02\x08\x01", b"\xfd\x01abcd", b"\xf9\x01abcdefgh"]
 
 
+@pytest.fixture(autouse=True, params=["small index", "large index"])
+def index_size(request, monkeypatch):
+    if request.param == "large index":
+        monkeypatch.setattr("tfless.formats.checkpoint.table.MAX_REMEMBERED_BYTES", 0)
+
+
 def fields_of(message):
     ends = [field.end for field in Scanner(BytesSource(message)).fields()]
     return [message[start:end] for start, end in zip([0, *ends], ends, strict=False)]
@@ -64,7 +70,7 @@ def with_entry(tmp_path, change):
     return bundle(tmp_path / "m", TENSORS, tamper=tamper)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_v2_entry_in_any_spelling(tmp_path, seed):
     chance = random.Random(seed)
 
@@ -123,7 +129,7 @@ def respelled_v1(tmp_path, respell):
     return prefix, expected
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_v1_values_in_any_spelling(tmp_path, seed):
     chance = random.Random(seed)
 

@@ -7,27 +7,27 @@ instead, and each slice has an entry of its own under a binary key.
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
-from itertools import chain, compress, repeat
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING
 
 from tfless import dtypes
 from tfless.errors import DataLossError, Error, UnimplementedError
+from tfless.formats.checkpoint.bundle_index import Index, read_entry, read_header
 from tfless.formats.checkpoint.diagnosis import Diagnosis, Stored
-from tfless.formats.checkpoint.entries import Head, columns, usual_head
+from tfless.formats.checkpoint.entries import Head, Place, usual_head
 from tfless.formats.checkpoint.files import CheckpointFiles
-from tfless.formats.checkpoint.header import check_version, read_spec, to_key
+from tfless.formats.checkpoint.header import read_spec, to_key
 from tfless.formats.checkpoint.keys import GRAPH_KEY
 from tfless.formats.checkpoint.object_graph import ObjectGraph
 from tfless.formats.checkpoint.sliced import SlicedFile
 from tfless.formats.checkpoint.slices import Slice, read_slice
 from tfless.formats.checkpoint.string_regions import KEPT_FROM_BYTES
 from tfless.formats.checkpoint.strings import StringDecoder, VariantDecoder
-from tfless.formats.checkpoint.table import REMEMBERED_TABLES, Entries, Table, unmask
-from tfless.proto.schema import Message, message_class, parse
+from tfless.formats.checkpoint.table import Table, unmask
+from tfless.proto.schema import Message
 from tfless.storage.source import Source
 from tfless.tensors.checksums import require_damage
 from tfless.tensors.file import Followup, Label
@@ -38,38 +38,6 @@ from tfless.tensors.stored import PINNED_FILES
 if TYPE_CHECKING:
     from tfless.tensors.layers import Layer
 
-_BULK = 8  # From this many tensors, one parse of all their entries is quicker.
-# Past this many look-ups, parsing the whole index once is cheaper than searching it again and again.
-_SEARCHES_PER_BLOCK = 200
-
-
-class _Parsed:
-    """What has been worked out from an index so far. Files with the same index may share it."""
-
-    entries: dict[str, bytes] | None = None
-    slice_entries: Mapping[bytes, bytes] = {}
-    heads: Mapping[str, Head | None] = {}
-    specs: dict[str, Spec] | None = None
-
-
-@lru_cache(maxsize=REMEMBERED_TABLES)
-def _remembered(contents: bytes) -> _Parsed:
-    return _Parsed()
-
-
-class _Header(NamedTuple):
-    shard_count: int
-    big_endian: bool
-
-
-@lru_cache(maxsize=16)
-def _read_header(header: bytes) -> _Header:
-    fields = parse("checkpoint", "BundleHeaderProto", header)
-    check_version(fields.version)
-    if fields.endianness not in (0, 1):
-        raise DataLossError(f"the byte order {fields.endianness} is unknown.")
-    return _Header(fields.num_shards, fields.endianness == 1)
-
 
 class Bundle(SlicedFile):
     format = "V2 checkpoint"
@@ -78,15 +46,12 @@ class Bundle(SlicedFile):
     def __init__(self, files: CheckpointFiles, table: Table, header: bytes, verify: bool) -> None:
         super().__init__(str(files), table.source, verify)
         self.files = files
-        self._table = table
-        self._searches_left = _SEARCHES_PER_BLOCK * len(table.blocks)
-        self._parsed = _Parsed() if table.contents is None else _remembered(table.contents)
+        self._index = Index(table)
         self._kept_pieces: dict[str, Sequence[Piece]] = {}  # Those that are costly to find again.
         self._shards: dict[int, Source] = {}
         self._shards_by_name: dict[str | None, Source] = {}
-        self._parse_entry = message_class("checkpoint", "BundleEntryProto").FromString
         try:
-            self._shard_count, self._big_endian = _read_header(header)
+            self._shard_count, self._big_endian = read_header(header)
         except Error as error:
             raise error.about(path=table.source.name) from None
         for shard in range(min(self._shard_count, PINNED_FILES)):
@@ -94,126 +59,65 @@ class Bundle(SlicedFile):
 
     # The index.
 
-    def _names(self) -> dict[str, bytes]:
-        if self._parsed.entries is None:
-            self._parsed.entries = self._index(map(self._table.entries, self._table.blocks))
-        return self._parsed.entries
-
-    def _index(self, blocks: Iterable[Entries]) -> dict[str, bytes]:
-        keys: list[bytes] = []
-        values: list[bytes] = []
-        for block_keys, block_values in blocks:
-            if keys and block_keys and block_keys[0] <= keys[-1]:
-                raise DataLossError("the table's blocks are out of order.", path=self._table.source.name)
-            keys += block_keys
-            values += block_values
-        first_name = bisect_left(keys, b"\1")  # The header and the slices' keys sort before every name.
-        self._parsed.slice_entries = dict(zip(keys[:first_name], values, strict=False))
-        names = map(bytes.decode, keys[first_name:], repeat("utf-8"), repeat("surrogateescape"))
-        return dict(zip(names, values[first_name:], strict=True))
+    def _names(self) -> Iterable[str]:
+        return self._index.entries()
 
     def survey(self) -> tuple[Iterable[str], list[Error]]:
-        if self._parsed.entries is not None:
-            return self.names, []
-        blocks, problems = [], []
-        for block in self._table.blocks:
-            try:
-                blocks.append(self._table.entries(block))
-            except Error as error:
-                problems.append(require_damage(error))
-        entries = self._index(blocks)
-        if not problems:
-            self._parsed.entries = entries
-        return sorted(entries), problems
-
-    def _entry(self, name: str) -> bytes | None:
-        if self._parsed.entries is not None:
-            return self._parsed.entries.get(name)
-        key = to_key(name)
-        return self._search(key) if key >= b"\1" else None
-
-    def _search(self, key: bytes) -> bytes | None:
-        self._searches_left -= 1
-        if self._searches_left == 0:
-            self.survey()
-        return self._table.get(key)
+        entries, problems = self._index.survey()
+        return sorted(entries) if problems else self.names, problems
 
     def _find(self, name: str) -> Spec | None:
         try:
-            entry = self._entry(name)
+            entry = self._index.entry(name)
             return None if entry is None else self._spec(name, entry)
         except Error as error:
-            raise error.about(path=self._table.source.name, tensor=name) from None
+            raise error.about(path=self._index.source.name, tensor=name) from None
 
     def _all_specs(self) -> dict[str, Spec]:
-        parsed = self._parsed
-        if parsed.specs is None:
-            entries = self._names()
-            parsed.heads = dict(
-                zip(self.names, map(usual_head, map(entries.__getitem__, self.names)), strict=True)
-            )
-            parsed.specs = {name: it.spec if it else self.spec(name) for name, it in parsed.heads.items()}
-        return parsed.specs.copy()
+        named = zip(self.names, map(self._index.heads().__getitem__, self.names), strict=True)
+        return {name: head.spec if head else self.spec(name) for name, head in named}
 
     def _spec(self, name: str, entry: bytes) -> Spec:
         if head := usual_head(entry):
             return head.spec
-        fields = self._fields(entry)
+        fields = read_entry(entry)
         spec = read_spec(fields.dtype, fields.shape, fields.size)
         if spec.dtype.is_object and fields.slices:
             return spec._replace(nbytes=sum(piece.size for piece in self._pieces(name, spec)))
         return spec
 
-    def _fields(self, entry: bytes) -> Message:
-        try:
-            return self._parse_entry(entry)
-        except Exception:  # protobuf's DecodeError, which is slow to import.
-            raise DataLossError("its index entry is malformed; a faulty tool wrote it.") from None
-
     # The data.
 
     def simple_piece(self, name: str) -> SimplePiece | None:
         try:
-            entry = self._entry(name)
-            head = self._parsed.heads.get(name) or usual_head(entry or b"")
-            if head is None or self._big_endian != BIG_ENDIAN_HOST:
-                return None
-            fields = self._parse_entry(entry)
-            if fields.size != head.spec.nbytes:
-                return None
-            shard = self._shards.get(head.shard) or self._shard(head.shard)
-            return shard, fields.offset, unmask(fields.crc32c), head.spec
+            head, place = self._index.usual(name)
         except Error as error:
             require_damage(error.about(tensor=name))
             return None
+        return self._simple_piece(head, place)
 
     def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
-        if len(names) < _BULK or self._parsed.entries is None or self._big_endian != BIG_ENDIAN_HOST:
-            return super().simple_pieces(names)
-        return self._simple_pieces_in_bulk(list(map(self._parsed.entries.get, names, repeat(b""))))
+        columns = self._index.usual_in_bulk(names)
+        return map(self._simple_piece, *columns) if columns else super().simple_pieces(names)
 
-    def _simple_pieces_in_bulk(self, entries: list[bytes]) -> Iterator[SimplePiece | None]:
-        heads = list(map(usual_head, entries))
-        rows = zip(*columns(list(compress(entries, heads))), strict=True)
-        for head in heads:
-            if head is None:
-                yield None
-                continue
-            spec, number = head
-            offset, size, masked_crc = next(rows)
-            if size == spec.nbytes and 0 <= number < self._shard_count:
-                yield self._shards.get(number) or self._shard(number), offset, unmask(masked_crc), spec
-            else:
-                yield None
+    def _simple_piece(self, head: Head | None, place: Place | None) -> SimplePiece | None:
+        if head is None or place is None or self._big_endian != BIG_ENDIAN_HOST:
+            return None
+        spec, number = head
+        shard = self._shards.get(number)
+        if shard is None and not 0 <= number < self._shard_count:
+            return None
+        offset, crc = place
+        return shard or self._shard(number), offset, crc, spec
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
         if known := self._kept_pieces.get(name):
             return known
         try:
-            fields = self._fields(self._entry(name) or b"")
+            fields = self._index.fields(name)
             pieces = self._join(name, spec) if fields.slices else [self._piece(spec, fields)]
         except Error as error:
-            raise error.about(path=self._table.source.name) from None
+            raise error.about(path=self._index.source.name) from None
         if fields.slices or (spec.dtype.is_object and spec.nbytes > KEPT_FROM_BYTES):
             self._kept_pieces[name] = pieces
         return pieces
@@ -235,30 +139,30 @@ class Bundle(SlicedFile):
         return not is_even and len({piece.source for piece in pieces}) == len(pieces) > 1
 
     def _partitioned_names(self) -> Iterator[str]:
-        names, _ = self.survey()
-        if any(self._parsed.slice_entries):
-            for name in names:
-                entry = self._entry(name) or b""
-                with suppress(DataLossError):
-                    if not usual_head(entry) and self._fields(entry).slices:
-                        yield name
+        entries, _ = self._index.survey()
+        if not self._index.slice_entries():
+            return
+        for name, entry in entries.items():
+            with suppress(DataLossError):
+                if not usual_head(entry) and read_entry(entry).slices:
+                    yield name
 
     def _stated_spec(self, name: str) -> Spec:
-        fields = self._fields(self._entry(name) or b"")
+        fields = self._index.fields(name)
         return read_spec(fields.dtype, fields.shape, 0)
 
     def _slices(self, name: str) -> list[Slice]:
-        fields = self._fields(self._entry(name) or b"")
+        fields = self._index.fields(name)
         key, shape = to_key(name), tuple(dim.size for dim in fields.shape.dim)
         return [read_slice(key, shape, proto) for proto in fields.slices]
 
     def _slice_pieces(self, name: str, spec: Spec, slices: Sequence[Slice]) -> list[Piece]:
         pieces = []
         for part in slices:
-            entry = self._parsed.slice_entries.get(part.key) or self._search(part.key)
+            entry = self._index.slice_entry(part.key)
             if entry is None:
                 raise DataLossError(f"the index lists its slice {part} but has no entry for it.")
-            stored = self._fields(entry)
+            stored = read_entry(entry)
             if (stored.dtype, tuple(dim.size for dim in stored.shape.dim)) != (spec.dtype.enum, part.shape):
                 raise DataLossError(f"its slice {part} is stored with another dtype or shape.")
             piece = self._piece(make_spec(spec.dtype, part.shape, stored.size), stored)
@@ -292,7 +196,7 @@ class Bundle(SlicedFile):
         return self._shards[number]
 
     def _identifying_sources(self) -> Sequence[Source]:
-        return [self._table.source]
+        return [self._index.source]
 
     def explain(self, error: Error) -> Error:
         shard = self._shards_by_name.get(error.path)
@@ -303,11 +207,10 @@ class Bundle(SlicedFile):
         return Diagnosis(self.files, self._stored_ranges())
 
     def _stored_ranges(self) -> Iterator[Stored]:
-        names, _ = self.survey()
-        slice_entries = [entry for key, entry in self._parsed.slice_entries.items() if key]
-        for entry in chain(map(self._entry, names), slice_entries):
+        entries, _ = self._index.survey()
+        for entry in chain(entries.values(), self._index.slice_entries().values()):
             try:
-                fields = self._fields(entry or b"")
+                fields = read_entry(entry)
                 shard = self._shard(fields.shard_id)
             except Error:
                 continue
@@ -317,9 +220,10 @@ class Bundle(SlicedFile):
 
     def debug_entries(self) -> Iterator[tuple[bytes, Spec, int]]:
         """Every stored tensor and slice by raw key, as TensorFlow's `debug_string` has them."""
-        named = ((to_key(name), entry) for name, entry in self._names().items())
-        for key, entry in chain(self._parsed.slice_entries.items(), named):
-            if key and not (fields := self._fields(entry)).slices:
+        named = [(to_key(name), entry) for name, entry in self._index.entries().items()]
+        for key, entry in chain(self._index.slice_entries().items(), named):
+            fields = read_entry(entry)
+            if not fields.slices:
                 yield key, read_spec(fields.dtype, fields.shape, fields.size), 1
 
     # The object graph.

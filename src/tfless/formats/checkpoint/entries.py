@@ -8,12 +8,14 @@ Protobuf allows other orders, repeats and unknown fields. Such an entry does not
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 from tfless.errors import Error
 from tfless.formats.checkpoint.header import read_spec
+from tfless.formats.checkpoint.table import unmask
 from tfless.proto.schema import parse
 from tfless.tensors.pieces import Spec
 
@@ -31,10 +33,8 @@ class Head(NamedTuple):
     shard: int
 
 
-class Columns(NamedTuple):
-    offsets: list[int]
-    sizes: list[int]
-    masked_crcs: list[int]
+# An offset and an unmasked CRC. The collector ignores a plain tuple of numbers, and there may be a million.
+Place = tuple[int, int]
 
 
 def usual_head(entry: bytes) -> Head | None:
@@ -58,17 +58,24 @@ def _read_head(head: bytes) -> Head | None:
     return Head(spec, fields.shard_id)
 
 
-def columns(entries: Sequence[bytes]) -> Columns:
-    """The rest of many usual entries, from one parse.
+def places(entries: Sequence[bytes], heads: Sequence[Head | None]) -> Iterator[Place | None]:
+    """Where each usual entry's bytes are, from one parse. None for the others, and where the size is wrong.
 
     Messages that are joined end to end parse as one, so a schema with the same numbers but repeated fields
     gives a column for each. An offset of zero is not stored at all, so one is put before every entry.
     """
-    fields = parse("checkpoint", "BundleEntryColumns", _ZERO_OFFSET.join([b"", *entries]))
+    joined = _ZERO_OFFSET.join([b"", *compress(entries, heads)])
+    fields = parse("checkpoint", "BundleEntryColumns", joined)
     offsets: list[int] = []
     for offset in fields.offset[:]:
         if offset:
             offsets[-1] = offset
         else:
             offsets.append(0)
-    return Columns(offsets, fields.size[:], fields.crc32c[:])
+    rows = zip(offsets, fields.size[:], fields.crc32c[:], strict=True)
+    for head in heads:
+        if head is None:
+            yield None
+        else:
+            offset, size, masked_crc = next(rows)
+            yield (offset, unmask(masked_crc)) if size == head.spec.nbytes else None

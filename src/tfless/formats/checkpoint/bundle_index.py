@@ -1,0 +1,146 @@
+"""A V2 index: its header, and each tensor's entry. It is searched until somebody lists it."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import repeat
+from typing import NamedTuple
+
+from tfless.errors import DataLossError, Error
+from tfless.formats.checkpoint.entries import Head, Place, places, usual_head
+from tfless.formats.checkpoint.header import check_version, to_key
+from tfless.formats.checkpoint.table import REMEMBERED_TABLES, Entries, Table
+from tfless.proto.schema import Message, message_class, parse
+from tfless.tensors.checksums import require_damage
+
+# Past this many look-ups, parsing the whole index once is cheaper than searching it again and again.
+_SEARCHES_PER_BLOCK = 200
+
+
+class Header(NamedTuple):
+    shard_count: int
+    big_endian: bool
+
+
+@lru_cache(maxsize=16)
+def read_header(header: bytes) -> Header:
+    fields = parse("checkpoint", "BundleHeaderProto", header)
+    check_version(fields.version)
+    if fields.endianness not in (0, 1):
+        raise DataLossError(f"the byte order {fields.endianness} is unknown.")
+    return Header(fields.num_shards, fields.endianness == 1)
+
+
+def read_entry(entry: bytes) -> Message:
+    try:
+        return message_class("checkpoint", "BundleEntryProto").FromString(entry)
+    except Exception:  # protobuf's DecodeError, which is slow to import.
+        raise DataLossError("its index entry is malformed; a faulty tool wrote it.") from None
+
+
+class _Parsed:
+    """What has been worked out from an index so far. Files with the same index may share it."""
+
+    entries: dict[str, bytes] | None = None
+    slice_entries: Mapping[bytes, bytes] = {}
+    heads: dict[str, Head | None] | None = None
+    places: dict[str, Place | None] | None = None
+
+
+@lru_cache(maxsize=REMEMBERED_TABLES)
+def _remembered(contents: bytes) -> _Parsed:
+    return _Parsed()
+
+
+class Index:
+    def __init__(self, table: Table) -> None:
+        self.source = table.source
+        self._table = table
+        self._searches_left = _SEARCHES_PER_BLOCK * len(table.blocks)
+        self._parsed = _Parsed() if table.contents is None else _remembered(table.contents)
+
+    def entries(self) -> Mapping[str, bytes]:
+        """Every tensor's entry, in the order of their keys."""
+        if self._parsed.entries is None:
+            self._parsed.entries = self._join(map(self._table.entries, self._table.blocks))
+        return self._parsed.entries
+
+    def survey(self) -> tuple[Mapping[str, bytes], list[Error]]:
+        """The entries of the blocks that are sound, and what is wrong with the others."""
+        if self._parsed.entries is not None:
+            return self._parsed.entries, []
+        blocks, problems = [], []
+        for block in self._table.blocks:
+            try:
+                blocks.append(self._table.entries(block))
+            except Error as error:
+                problems.append(require_damage(error))
+        entries = self._join(blocks)
+        if not problems:
+            self._parsed.entries = entries
+        return entries, problems
+
+    def slice_entries(self) -> Mapping[bytes, bytes]:
+        """By key. They are known once the index has been listed or surveyed."""
+        return self._parsed.slice_entries
+
+    def entry(self, name: str) -> bytes | None:
+        if self._parsed.entries is not None:
+            return self._parsed.entries.get(name)
+        key = to_key(name)
+        return self._search(key) if key >= b"\1" else None
+
+    def fields(self, name: str) -> Message:
+        return read_entry(self.entry(name) or b"")
+
+    def slice_entry(self, key: bytes) -> bytes | None:
+        return self._parsed.slice_entries.get(key) or self._search(key)
+
+    def heads(self) -> Mapping[str, Head | None]:
+        if self._parsed.heads is None:
+            entries = self.entries()
+            self._parsed.heads = dict(zip(entries, map(usual_head, entries.values()), strict=True))
+        return self._parsed.heads
+
+    def usual(self, name: str) -> tuple[Head | None, Place | None]:
+        """What the short cuts make of one entry."""
+        parsed = self._parsed
+        if parsed.entries is None:  # Nobody has listed the file, so this may be the only tensor wanted.
+            entry = self.entry(name) or b""
+            head = usual_head(entry)
+            return head, next(places([entry], [head]))
+        heads = parsed.heads or self.heads()
+        if parsed.places is None:
+            found = places(list(parsed.entries.values()), list(heads.values()))
+            parsed.places = dict(zip(heads, found, strict=True))
+        return heads.get(name), parsed.places.get(name)
+
+    def usual_in_bulk(self, names: Sequence[str]) -> tuple[list[Head | None], Iterable[Place | None]] | None:
+        """The same for many, where a large index is gone through once and keeping it all would be waste."""
+        if self._parsed.entries is None or self._table.contents is not None:
+            return None
+        entries = list(map(self._parsed.entries.get, names, repeat(b"")))
+        known = self._parsed.heads
+        heads = list(map(known.get, names) if known else map(usual_head, entries))
+        return heads, places(entries, heads)
+
+    def _join(self, blocks: Iterable[Entries]) -> dict[str, bytes]:
+        keys: list[bytes] = []
+        values: list[bytes] = []
+        for block in blocks:
+            if keys and block.keys and block.keys[0] <= keys[-1]:
+                raise DataLossError("the table's blocks are out of order.", path=self.source.name)
+            keys += block.keys
+            values += block.values
+        first_name = bisect_left(keys, b"\1")  # The header and the slices' keys sort before every name.
+        self._parsed.slice_entries = {keys[at]: values[at] for at in range(first_name) if keys[at]}
+        names = map(bytes.decode, keys[first_name:], repeat("utf-8"), repeat("surrogateescape"))
+        return dict(zip(names, values[first_name:], strict=True))
+
+    def _search(self, key: bytes) -> bytes | None:
+        self._searches_left -= 1
+        if self._searches_left == 0:
+            self.survey()
+        return self._table.get(key)
