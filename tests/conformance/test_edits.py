@@ -133,7 +133,8 @@ def tf2(tmp_path_factory):
 
         def build(library):
             def tower(name):
-                return library.Sequential([library.Input((3,)), library.layers.Dense(3, name="proj")], name=name)
+                layers = [library.Input((3,)), library.layers.Dense(3, name="proj")]
+                return library.Sequential(layers, name=name)
 
             inputs = library.Input((3,))
             hidden = library.layers.Dropout(0.1, seed=1)(tower("a")(inputs) * tower("b")(inputs))
@@ -150,7 +151,8 @@ def tf2(tmp_path_factory):
             tfless.convert(name, name + "-new", names="variable", replace=name + "-new.npz", saved_model=True)
             for weight in model.weights[0:4:2]:
                 weight.assign(weight * 0)
-            (found,) = tf.saved_model.load(name + "-new").signatures["serving_default"](tf.constant(x)).values()
+            loaded = tf.saved_model.load(name + "-new")
+            (found,) = loaded.signatures["serving_default"](tf.constant(x)).values()
             answer[name] = found.numpy().tolist(), model(x).numpy().tolist()
             if library is tf_keras:
                 tfless.convert(name, "slim/model", drop_optimizer=True, use_ema=True)

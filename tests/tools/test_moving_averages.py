@@ -79,3 +79,12 @@ def test_a_repeated_variable_name_is_found_by_filters():
     names = [name for name in view if name != GRAPH]
     assert names == [f"proj/kernel@{path}" for path in expected if path.endswith("kernel")]
     assert all(same(view[name], expected[name.partition("@")[2]]) for name in names)
+
+
+def test_an_added_files_averages_are_swapped_or_refused_too(without_meta):
+    first = {"w": np.zeros(1), "w/EMA": np.ones(1), "w/slow": np.full(1, 2.0)}
+    with pytest.raises(errors.InvalidArgumentError, match="table/slow"):
+        tfless.edit(first, use_ema=True, add=without_meta)
+    view = tfless.edit(first, use_ema=True, ema_name="slow", add=[without_meta, {"plain": 1.0}])
+    assert view["w"] == 2
+    assert same(view["table"], tfless.load(TRAINING / "named-averages.npz")["table"])

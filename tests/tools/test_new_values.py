@@ -178,3 +178,8 @@ def test_a_view_with_every_edit_pickles():
 def test_a_misspelt_keyword(tmp_path, call):
     with pytest.raises(TypeError, match="unexpected keyword"):
         call(tmp_path / "m")
+
+
+def test_a_value_for_a_tensor_that_is_dropped():
+    with pytest.raises(errors.InvalidArgumentError, match="another edit drops it"):
+        tfless.edit(GPT, drop_optimizer=True, replace={"beta1_power": 0.9})

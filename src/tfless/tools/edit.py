@@ -96,9 +96,12 @@ def edit(
         draft.names = renamed(draft.source, draft.names, rename)
         for given in _listed(add):
             other = _filtered(as_file(given), names, (), ())
-            has_averages = "ema" in other.source.roles.others.values()
-            _end_training(other, use_ema and has_averages, (), drop_optimizer)
+            if use_ema:
+                training_state.use_any_averages(other, ema_names)
+            if drop_optimizer:
+                training_state.drop_training_state(other)
             new_values.add_tensors(draft, Edited(other))
+            draft.notes += [f"{other.source.path or 'The added tensors'}: {note}" for note in other.notes]
         if target is not None:
             _cast(draft, target)
     except BaseException:
@@ -150,10 +153,10 @@ def _filtered(file: TensorFile, naming: Naming, include: Patterns, exclude: Patt
     return draft
 
 
-def _end_training(draft: Draft, use_ema: bool, ema_names: Iterable[str], drop_optimizer: bool) -> None:
+def _end_training(draft: Draft, use_ema: bool, ema_names: list[str], drop_optimizer: bool) -> None:
     file = draft.source
     if use_ema:
-        training_state.use_averages(draft, list(ema_names), file.keys() - draft.names.keys())
+        training_state.use_averages(draft, ema_names, file.keys() - draft.names.keys())
     if drop_optimizer:
         training_state.drop_training_state(draft)
     if not draft.names and len(file) > len(file.index_names):

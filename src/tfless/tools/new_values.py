@@ -56,12 +56,14 @@ def _keys_of(draft: Draft, names: Sequence[str]) -> dict[str, str]:
     keys = {name: key for key, name in draft.names.items()}
     if not keys.keys() >= set(names):
         for naming in ("key", "variable", "path"):
-            others = readable_names(draft.source, naming)
-            keys = {others[key]: key for key in draft.names} | keys
+            keys = {name: key for key, name in readable_names(draft.source, naming).items()} | keys
     given: dict[str, str] = {}
     for name in names:
         if name not in keys:
             reason = f"there is no such tensor to change.{did_you_mean(name, keys)} To add one, use --add."
+            raise InvalidArgumentError(reason, path=draft.source.path, tensor=name)
+        if keys[name] not in draft.names:
+            reason = "it is given a new value, but another edit drops it. Leave it out of the new values."
             raise InvalidArgumentError(reason, path=draft.source.path, tensor=name)
         if given.setdefault(keys[name], name) != name:
             reason = f"it is given new values twice, as {given[keys[name]]!r} and as {name!r}."

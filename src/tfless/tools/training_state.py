@@ -66,10 +66,21 @@ def use_averages(draft: Draft, ema_names: Sequence[str], filtered_out: Collectio
     draft.drop(used)
 
 
-def _named(file: TensorFile, ema_names: Sequence[str]) -> set[str]:
-    """The averages and lookalikes whose names end with one of these, numbered or not."""
-    if not ema_names:
-        return set()
+def use_any_averages(draft: Draft, ema_names: Sequence[str]) -> None:
+    """The same for a file that need not have any, nor know all the names."""
+    endings = _endings(draft.source)
+    known = [name for name in ema_names if any(map(_numbered(name).fullmatch, endings.values()))]
+    has_averages = "ema" in draft.source.roles.others.values()
+    if has_averages or known or (endings and not ema_names):
+        use_averages(draft, known, ())
+
+
+def _numbered(name: str) -> re.Pattern[str]:
+    return re.compile(re.escape(name) + r"(?:_\d+)?")
+
+
+def _endings(file: TensorFile) -> dict[str, str]:
+    """The last part of the name of each average and lookalike."""
     labels = file.labels()
     candidates = [*file.roles.lookalikes, *(key for key, role in file.roles.others.items() if role == "ema")]
     endings = {}
@@ -77,9 +88,15 @@ def _named(file: TensorFile, ema_names: Sequence[str]) -> set[str]:
         label = labels.get(key)
         name = (label.variable or "/".join(label.path)) if label else key
         endings[key] = name.rpartition("/")[2]
+    return endings
+
+
+def _named(file: TensorFile, ema_names: Sequence[str]) -> set[str]:
+    """The averages and lookalikes whose names end with one of these, numbered or not."""
+    endings = _endings(file) if ema_names else {}
     named = set()
     for wanted in ema_names:
-        pattern = re.compile(re.escape(wanted) + r"(?:_\d+)?")
+        pattern = _numbered(wanted)
         found = [key for key, ending in endings.items() if pattern.fullmatch(ending)]
         if not found:
             known = f" The file has {some(sorted(set(endings.values())))}." if endings else ""
