@@ -81,7 +81,8 @@ def _constraints(attr: dict[str, Any]) -> str:
     if attr["minimum"] is not None:
         notes.append(f"{'at least' if attr['type'] == 'int' else 'length at least'} {attr['minimum']}")
     if attr["allowed"]:
-        notes.append("one of " + ", ".join(map(repr if "string" in attr["type"] else str, attr["allowed"])))
+        shown = map(repr, attr["allowed"]) if "string" in attr["type"] else attr["allowed"]
+        notes.append("one of " + ", ".join(shown))
     return "; ".join(notes)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from tfless.errors import InvalidTypeError
 from tfless.graph.nodes import Node
-from tfless.graph.ports import Ports, resolve_ports, type_name
+from tfless.graph.ports import Port, Ports, resolve_ports, type_name
+from tfless.graph.references import control_inputs, data_inputs
 from tfless.graph.values import format_value, plain_value
 
 
@@ -53,30 +54,33 @@ def _checked(node: object) -> Node:
 
 def _format_call(node: Node) -> str:
     op_def, values = node.model.op_def(node.op), node.attrs.stored
-    inputs = node.inputs
-    data = [name for name in inputs if not name.startswith("^")]
-    ports = op_def and resolve_ports(op_def.input_arg, values)
+    arguments, controls = data_inputs(node.proto), control_inputs(node.proto)
     hidden = {name for name in values if name.startswith("_")}
-    if op_def and ports is not None and sum(port.size for port in ports) == len(data):
-        arguments = list(_named_inputs(ports, data))
-        hidden.update(*((arg.type_attr, arg.type_list_attr, arg.number_attr) for arg in op_def.input_arg))
-    else:
-        arguments = data.copy()
-    for attr in op_def.attr if op_def else ():
-        if attr.HasField("default_value") and values[attr.name] == attr.default_value:
-            hidden.add(attr.name)
+    types = []
+    if op_def is not None:
+        ports = resolve_ports(op_def.input_arg, values)
+        if ports is not None and sum(port.size for port in ports) == len(arguments):
+            arguments = list(_named_inputs(ports, arguments))
+            for arg in op_def.input_arg:
+                hidden.update((arg.type_attr, arg.type_list_attr, arg.number_attr))
+        for attr in op_def.attr:
+            if attr.HasField("default_value") and values[attr.name] == attr.default_value:
+                hidden.add(attr.name)
+        outputs = resolve_ports(op_def.output_arg, values)
+        if outputs is not None:
+            types = [_format_types(port) for port in outputs if port.size]
     arguments += (f"{name}={format_value(values[name])}" for name in sorted(values.keys() - hidden))
-    if len(data) < len(inputs):
-        arguments.append(f"after=[{', '.join(name[1:] for name in inputs if name.startswith('^'))}]")
+    if controls:
+        arguments.append(f"after=[{', '.join(name[1:] for name in controls)}]")
     if node.device:
         arguments.append(f"device={node.device!r}")
-    outputs = (op_def and resolve_ports(op_def.output_arg, values)) or ()
-    types = [
-        ", ".join(map(type_name, port.types)) + f" x {port.size}" * (port.size != len(port.types))
-        for port in outputs
-        if port.size
-    ]
-    return f"{node.name} = {node.op}({', '.join(arguments)})" + f"  # {', '.join(types)}" * bool(types)
+    call = f"{node.name} = {node.op}({', '.join(arguments)})"
+    return f"{call}  # {', '.join(types)}" if types else call
+
+
+def _format_types(port: Port) -> str:
+    names = ", ".join(map(type_name, port.types))
+    return names if port.size == len(port.types) else f"{names} x {port.size}"
 
 
 def _named_inputs(ports: Ports, inputs: list[str]) -> Iterator[str]:

@@ -55,11 +55,13 @@ class PortIndex:
 
     def type_at(self, index: int, name: str | None = None) -> int | None:
         """`index` counts through all ports, or within the one called `name`. None if it is past the end."""
-        port = self._by_name.get(name) if name is not None else None
-        if name is None and index < self.size:
-            position = bisect_right(self._starts, index) - 1
-            port, index = self._ports[position], index - self._starts[position]
-        return port.type_at(index) if port is not None and index < port.size else None
+        if name is not None:
+            port = self._by_name.get(name)
+            return None if port is None or index >= port.size else port.type_at(index)
+        if index >= self.size:
+            return None
+        position = bisect_right(self._starts, index) - 1
+        return self._ports[position].type_at(index - self._starts[position])
 
 
 def type_name(number: int) -> str:

@@ -29,9 +29,8 @@ class Signature(NamedTuple):
 
 
 def read_signature(stored: Message) -> Signature:
-    inputs, outputs = (
-        {key: _tensor_spec(side[key]) for key in sorted(side)} for side in (stored.inputs, stored.outputs)
-    )
+    inputs = {key: _tensor_spec(stored.inputs[key]) for key in sorted(stored.inputs)}
+    outputs = {key: _tensor_spec(stored.outputs[key]) for key in sorted(stored.outputs)}
     return Signature(inputs, outputs, stored.method_name)
 
 
@@ -63,8 +62,10 @@ def format_shape(shape: Message) -> str:
 
 def saved_functions(objects: Message) -> dict[str, list[str]]:
     """For each function of a SavedObjectGraph's root, its traces as text: "(x: float32[2]) -> float32[]"."""
+    if not objects.nodes:
+        return {}
     functions = {}
-    for child in objects.nodes[0].children if objects.nodes else ():
+    for child in objects.nodes[0].children:
         if not 0 <= child.node_id < len(objects.nodes):
             continue
         saved = objects.nodes[child.node_id]
@@ -89,7 +90,7 @@ def walk(value: Message) -> Iterator[Message]:
 def _parameters(spec: Message) -> list[str]:
     arguments = dict(_items(spec.fullargspec)).get("args")
     names = [name.string_value for _, name in _items(arguments)] if arguments else []
-    return names[spec.is_method :]
+    return names[1:] if spec.is_method else names
 
 
 def _trace(function: Message, parameters: list[str]) -> str:
@@ -99,7 +100,10 @@ def _trace(function: Message, parameters: list[str]) -> str:
     for index, (keyword, value) in enumerate(arguments):
         name = keyword or (parameters[index] if index < len(parameters) else value.tensor_spec_value.name)
         is_type = str(value.WhichOneof("kind")).endswith("spec_value")
-        shown.append((name and name + (": " if is_type else "=")) + _format(value, name))
+        text = _format(value, name)
+        if name:
+            text = f"{name}: {text}" if is_type else f"{name}={text}"
+        shown.append(text)
     return f"({', '.join(shown)}) -> {_format(function.output_signature, None)}"
 
 
@@ -140,7 +144,9 @@ def _format(value: Message, known_as: str | None) -> str:
     joined = ", ".join(text for _, text in items)
     if kind == "type_spec_value":
         return _class_name(stored) + (joined if joined.startswith("(") else f"({joined})")
-    return {"list_value": f"[{joined}]", "tuple_value": f"({joined})"}.get(kind) or repr(stored)
+    if kind == "list_value":
+        return f"[{joined}]"
+    return f"({joined})" if kind == "tuple_value" else repr(stored)
 
 
 def _class_name(type_spec: Message) -> str:

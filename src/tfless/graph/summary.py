@@ -96,7 +96,8 @@ def _estimated_release(producer: int) -> str | None:
 
 
 def _describe(spec: TensorSpec) -> dict[str, Any]:
-    described = {"name": spec.name, "dtype": spec.dtype and spec.dtype.name, "shape": shape_list(spec.shape)}
+    dtype = None if spec.dtype is None else spec.dtype.name
+    described = {"name": spec.name, "dtype": dtype, "shape": shape_list(spec.shape)}
     if spec.composite:
         return described | {"composite": spec.composite, "components": list(spec.components)}
     return described

@@ -39,7 +39,9 @@ def _items(value: Message) -> tuple[str, Iterable[Any]]:
     field = value.WhichOneof("value")
     if field not in (None, "list"):
         return field, [getattr(value, field)]
-    return next(((found.name, items) for found, items in value.list.ListFields()), ("", ()))
+    for descriptor, items in value.list.ListFields():
+        return descriptor.name, items
+    return "", ()
 
 
 def _format_item(field: str, item: Any) -> str:
@@ -48,9 +50,10 @@ def _format_item(field: str, item: Any) -> str:
         return f"<{type_name(item.dtype)}{format_shape(item.tensor_shape)}>" if small is None else repr(small)
     if field == "func":
         attrs = ", ".join(f"{name}={format_value(item.attr[name])}" for name in sorted(item.attr))
-        return str(item.name) + f"({attrs})" * bool(attrs)
+        return f"{item.name}({attrs})" if attrs else str(item.name)
     if field == "s":
-        return repr(text_or_bytes(item[:MAX_SHOWN_BYTES])) + "..." * (len(item) > MAX_SHOWN_BYTES)
+        shown = repr(text_or_bytes(item[:MAX_SHOWN_BYTES]))
+        return f"{shown}..." if len(item) > MAX_SHOWN_BYTES else shown
     return str(_plain_item(field, item))
 
 
@@ -72,7 +75,8 @@ def _plain_item(field: str, item: Any) -> Any:
         }
     if field == "tensor":
         plain = {"dtype": type_name(item.dtype), "shape": _plain_item("shape", item.tensor_shape)}
-        return plain if (small := _small_values(item, _text)) is None else plain | {"value": small}
+        small = _small_values(item, _text)
+        return plain if small is None else plain | {"value": small}
     return item
 
 
@@ -93,10 +97,10 @@ def _small_values(tensor: Message, read_string: Callable[[bytes], Any]) -> Any:
     kind = type_name(tensor.dtype)
     if kind in ("variant", "resource"):
         return None
-    convert = {"string": read_string, "float32": shortest_float32, "complex64": str, "complex128": str}.get(
-        kind
-    )
-    return _map_nested(convert, array.tolist()) if convert else array.tolist()
+    converters = {"string": read_string, "float32": shortest_float32, "complex64": str, "complex128": str}
+    if kind in converters:
+        return _map_nested(converters[kind], array.tolist())
+    return array.tolist()
 
 
 def _map_nested(convert: Any, value: Any) -> Any:

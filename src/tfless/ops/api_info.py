@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfless.errors import InvalidTypeError
 from tfless.ops.attrs import attr_to_python
-from tfless.ops.layout import Layout, debug_text
+from tfless.ops.layout import Layout, debug_text, for_last_parameters
 from tfless.ops.messages import OpDef
 from tfless.ops.registries import Registry, registry
 from tfless.proto.schema import Message, adopt
@@ -79,16 +79,10 @@ class ApiInfo(Layout):
         def by_name(specs: Mapping[str, str] | None) -> list[str]:
             return sorted(spec_lines(specs or ()), key=lambda line: line.partition(":")[0])
 
-        names = (
-            list(param_names)
-            if isinstance(param_names, Iterable) and not isinstance(param_names, str)
-            else None
-        )
-        if (
-            names is None
-            or not all(isinstance(each, str) for each in names)
-            or not isinstance(defaults, list | tuple)
-        ):
+        is_list = isinstance(param_names, Iterable) and not isinstance(param_names, str)
+        names = list(param_names) if is_list else []
+        are_names = is_list and all(isinstance(each, str) for each in names)
+        if not are_names or not isinstance(defaults, list | tuple):
             raise InvalidTypeError(f"{name}: give param_names as a list of names, and defaults as a tuple")
         op_def = parse_specs(
             name, inputs=by_name(inputs), outputs=outputs or (), attrs=by_name(attrs), allow_any=True
@@ -123,7 +117,7 @@ class ApiInfo(Layout):
         from inspect import Parameter, Signature
 
         names = self.python_names
-        defaults = [*[Parameter.empty] * len(names), *self.defaults][len(self.defaults) :]
+        defaults = for_last_parameters(self.defaults, len(names), Parameter.empty)
         kind = Parameter.POSITIONAL_OR_KEYWORD
         return Signature([Parameter(name, kind, default=d) for name, d in zip(names, defaults, strict=True)])
 

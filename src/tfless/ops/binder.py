@@ -15,7 +15,7 @@ from tfless.ops.attrs import attr_from_python, attr_to_python
 from tfless.ops.call import BoundCall
 from tfless.ops.constraints import check_attr
 from tfless.ops.convert import brief
-from tfless.ops.layout import Input, Layout, LengthGroup, TypeGroup, TypeListGroup
+from tfless.ops.layout import Input, Layout, LengthGroup, TypeGroup, TypeListGroup, for_last_parameters
 from tfless.ops.messages import NodeDef
 from tfless.ops.operands import ARRAY, PYTHON, Operand, TensorRef, as_operand, convert, describe
 from tfless.proto.schema import Message
@@ -73,7 +73,9 @@ class _AttrEncoder:
         if problem := check_attr(proto, self._attr_def):
             # The classes that TensorFlow raises.
             is_value = problem.rule == "minimum" or (problem.rule == "allowed" and "string" in self.type)
-            raise (InvalidArgumentError if is_value else InvalidTypeError)(problem.message)
+            if is_value:
+                raise InvalidArgumentError(problem.message)
+            raise InvalidTypeError(problem.message)
         return self._entry(proto)
 
     def _entry(self, proto: Message) -> bytes:
@@ -88,8 +90,9 @@ class Binder:
     def __init__(self, layout: Layout, python_names: list[str], defaults: Sequence[Any]) -> None:
         self.layout = layout
         self.names = python_names
-        self._numbers = {name: n for names in (layout.params, python_names) for n, name in enumerate(names)}
-        self._defaults = [*[_REQUIRED] * len(python_names), *defaults][len(defaults) :]
+        self._numbers = {name: number for number, name in enumerate(layout.params)}
+        self._numbers.update({name: number for number, name in enumerate(python_names)})
+        self._defaults = for_last_parameters(defaults, len(python_names), _REQUIRED)
         self._required = max(len(python_names) - len(defaults), 0)
         self._name_param = self._numbers.get("name")
 
@@ -114,7 +117,10 @@ class Binder:
         for number, encoder in self._typed:
             value = values[number]
             try:
-                entries[encoder.name] = (value is None and encoder.default) or encoder.encode(value)
+                if value is None and encoder.default:
+                    entries[encoder.name] = encoder.default
+                else:
+                    entries[encoder.name] = encoder.encode(value)
             except Error as error:
                 raise self.blame(f"argument {self.names[number]!r}", error) from error
 
@@ -195,9 +201,9 @@ class _Tensors:
         self._entries = entries
         self.spans: dict[int, range] = {}
         given: list[Any] = []
-        for _, number, is_list, _, _ in binder.layout.inputs:
-            start = len(given)
-            if is_list:
+        for each in binder.layout.inputs:
+            start, number = len(given), each.param
+            if each.is_list:
                 given += binder.require_list(number, arguments[number])
             else:
                 given.append(arguments[number])
@@ -220,7 +226,7 @@ class _Tensors:
         for at in places:
             operand = operands[at]
             try:
-                if operand[1] is not dtype and operand[0] == ARRAY and decider is not None:
+                if operand.dtype is not dtype and operand.firmness == ARRAY and decider is not None:
                     raise InvalidTypeError(f"must be {dtype.name}, not {describe(operand)}")
                 self.values[at] = convert(operand, dtype)
             except Error as error:
@@ -271,10 +277,10 @@ class _Tensors:
         """The tensor that decides a shared dtype, and that dtype."""
         operands = self._operands
         for at in places:
-            if operands[at][0] != PYTHON:
-                return at, operands[at][1]
+            if operands[at].firmness != PYTHON:
+                return at, operands[at].dtype
         decider = places[0]
-        dtype = operands[decider][1]
+        dtype = operands[decider].dtype
         if default is None or default is dtype:
             return decider, dtype
         # TensorFlow tries the default first, except for a single tensor whose own dtype is listed as allowed.

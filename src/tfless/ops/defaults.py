@@ -21,7 +21,8 @@ _DATA_TYPES = {"DT_INVALID": 0} | {dtype.proto_name: number for number, dtype in
 def parse_default(text: str, attr_type: str) -> Message:
     """The AttrValue that `text` spells for an attribute of this type."""
     kind, is_list = split_type(attr_type)
-    if kind not in FIELD_OF_KIND or (is_list and text.rstrip()[:1] + text.rstrip()[-1:] != "[]"):
+    is_in_brackets = text.startswith("[") and text.rstrip().endswith("]")
+    if kind not in FIELD_OF_KIND or (is_list and not is_in_brackets):
         raise ValueError(text)
     field = FIELD_OF_KIND[kind]
     tokens = [token for token in _TOKEN.findall(text) if token]
@@ -32,9 +33,11 @@ def parse_default(text: str, attr_type: str) -> Message:
     if not is_list:
         (token,) = tokens
         return AttrValue(**{field: _SCALARS[kind](token)})
-    if tokens[2::2] != [","] * (len(tokens) // 2 - 1) + ["]"] or len(tokens) % 2 == 0:
+    items, after_each = tokens[1::2], tokens[2::2]
+    commas = [","] * (len(items) - 1)
+    if after_each != [*commas, "]"]:
         raise ValueError(text)
-    return AttrValue(list={field: map(_SCALARS[kind], tokens[1::2])})
+    return AttrValue(list={field: map(_SCALARS[kind], items)})
 
 
 def parse_int(token: str) -> int:

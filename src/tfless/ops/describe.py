@@ -37,8 +37,7 @@ def history(name: str) -> list[Change]:
     for before, after in pairwise(map(registry, releases())):
         old, new = before.get(name), after.get(name)
         if old is not new:
-            texts = ["added"] if old is None else ["removed"] if new is None else _differences(old, new)
-            changes += [Change(after.release, text) for text in texts]
+            changes += [Change(after.release, text) for text in _differences(old, new)]
     return changes
 
 
@@ -77,7 +76,10 @@ def _source(value: Any) -> str:
     return repr(value.tolist() if hasattr(value, "tolist") else value)
 
 
-def _differences(old: Message, new: Message) -> Iterator[str]:
+def _differences(old: Message | None, new: Message | None) -> Iterator[str]:
+    if old is None or new is None:
+        yield "added" if old is None else "removed"
+        return
     yield from _part_differences("input", old.input_arg, new.input_arg, argument_type, _argument_differences)
     yield from _part_differences(
         "output", old.output_arg, new.output_arg, argument_type, _argument_differences
@@ -94,7 +96,8 @@ def _part_differences(
     summary: Callable[[Message], str],
     differences: Callable[[Message, Message], Iterator[str]],
 ) -> Iterator[str]:
-    old, new = ({part.name: part for part in parts} for parts in (old_parts, new_parts))
+    old = {part.name: part for part in old_parts}
+    new = {part.name: part for part in new_parts}
     yield from (f"{role} {name} removed" for name in old if name not in new)
     for name, part in new.items():
         if name in old:
@@ -120,7 +123,8 @@ def _attr_differences(old: Message, new: Message) -> Iterator[str]:
         yield f"is now {new.type}, was {old.type}"
     if default_text(old) != default_text(new):
         yield f"now has {_stated('default', default_text(new))}, had {_stated('default', default_text(old))}"
-    was, now = (attr.minimum if attr.has_minimum else None for attr in (old, new))
+    was = old.minimum if old.has_minimum else None
+    now = new.minimum if new.has_minimum else None
     if was != now:
         yield f"now has {_stated('minimum', now)}, had {_stated('minimum', was)}"
     before, after = allowed_values(old), allowed_values(new)

@@ -77,11 +77,15 @@ class Layout:
         self.inputs = tuple(self._input(arg, users) for arg in op_def.input_arg)
         used = [(attr, found) for attr in op_def.attr if (found := users[attr.name, attr.type])]
         self.inputs_with_fixed_dtype = tuple(each for each in self.inputs if each.dtype)
-        self.inputs_with_type_attrs = tuple(_type_group(*use) for use in used if use[0].type == "type")
-        self.inputs_with_type_list_attrs = tuple(
-            _list_group(*use) for use in used if use[0].type == "list(type)"
+        self.inputs_with_type_attrs = tuple(
+            _type_group(attr, inputs) for attr, inputs in used if attr.type == "type"
         )
-        self.inputs_with_number_attrs = tuple(_length_group(*use) for use in used if use[0].type == "int")
+        self.inputs_with_type_list_attrs = tuple(
+            _list_group(attr, inputs) for attr, inputs in used if attr.type == "list(type)"
+        )
+        self.inputs_with_number_attrs = tuple(
+            _length_group(attr, inputs) for attr, inputs in used if attr.type == "int"
+        )
 
         described = {part.param for part in self.attributes} | {part.param for part in self.inputs}
         for number, name in enumerate(params):
@@ -91,7 +95,8 @@ class Layout:
     def _attribute(self, attr: Message, inferred: dict[str, list[str]]) -> Attribute:
         if attr.name == "name":
             self._refuse("Reserved parameter `name` was used as an attribute.")
-        if split_type(attr.type)[0] not in (*FIELD_OF_KIND, "any"):
+        kind, _ = split_type(attr.type)
+        if kind not in (*FIELD_OF_KIND, "any"):
             self._refuse(f"Bad attribute type for {attr.name}: '{attr.type}'")
         if attr.name in self._numbers:
             return Attribute(attr.name, attr.type, self._numbers[attr.name], None)
@@ -121,6 +126,12 @@ class Layout:
 
     def _refuse(self, reason: str) -> NoReturn:
         raise InvalidArgumentError(f"{self.name}: {reason}")
+
+
+def for_last_parameters(defaults: Sequence[Any], count: int, missing: object) -> list[Any]:
+    """A default for each of `count` parameters; the first ones get `missing`."""
+    padded = [missing] * count + list(defaults)
+    return padded[len(padded) - count :]
 
 
 def _dtypes(value: Message) -> tuple[DType, ...]:

@@ -43,8 +43,18 @@ class TensorRef:
 # How firmly an operand holds to its dtype, firmest first. Python values only suggest one.
 REFERENCE, ARRAY, PYTHON = range(3)
 
-# Firmness, dtype, and the value: a TensorRef, an array, or Python's (flat items, shape).
-Operand = tuple[int, DType, Any]
+
+class Operand:
+    """`value` is a TensorRef, an array, or a flat list of Python's values, which have `shape`."""
+
+    __slots__ = ("dtype", "firmness", "shape", "value")
+
+    def __init__(self, firmness: int, dtype: DType, value: Any, shape: tuple[int, ...] = ()) -> None:
+        self.firmness = firmness
+        self.dtype = dtype
+        self.value = value
+        self.shape = shape
+
 
 _BOOL, _INT32, _INT64, _UINT64, _FLOAT32, _COMPLEX128 = (
     dtypes.BY_NAME[name] for name in ("bool", "int32", "int64", "uint64", "float32", "complex128")
@@ -60,9 +70,9 @@ def as_operand(value: Any) -> Operand:
     """Sort a value into one of the three firmnesses, and find the dtype that it has or suggests."""
     kind = type(value)
     if kind is TensorRef:
-        return REFERENCE, value.dtype.base_dtype, value
+        return Operand(REFERENCE, value.dtype.base_dtype, value)
     if kind in _SCALARS:
-        return PYTHON, _natural_dtype([value], {kind}), ([value], ())
+        return Operand(PYTHON, _natural_dtype([value], {kind}), [value])
     import numpy as np
 
     try:
@@ -82,19 +92,18 @@ def as_operand(value: Any) -> Operand:
     if not kinds <= _SCALARS:
         items = [_python_scalar(item) for item in items]
         kinds = set(map(type, items))
-    return PYTHON, _natural_dtype(items, kinds), (items, cells.shape)
+    return Operand(PYTHON, _natural_dtype(items, kinds), items, cells.shape)
 
 
 def convert(operand: Operand, dtype: DType) -> NDArray[Any] | TensorRef:
     """The operand's value with this dtype. Raises InvalidTypeError if that would change it."""
-    firmness, own, value = operand
-    if firmness == PYTHON:
-        items, shape = value
-        if own is dtype or not items or (dtype.kind in _PYTHON_TARGETS[own.kind] and not dtype.is_object):
-            return _from_items(items, dtype).reshape(shape)
+    own, value = operand.dtype, operand.value
+    if operand.firmness == PYTHON:
+        if own is dtype or not value or (dtype.kind in _PYTHON_TARGETS[own.kind] and not dtype.is_object):
+            return _from_items(value, dtype).reshape(operand.shape)
     elif own is dtype:
         return value  # type: ignore[no-any-return]
-    elif firmness == ARRAY and dtype.kind in _ARRAY_TARGETS.get(own.kind, ""):
+    elif operand.firmness == ARRAY and dtype.kind in _ARRAY_TARGETS.get(own.kind, ""):
         return _cast_exactly(value, dtype)
     raise InvalidTypeError(f"must be {dtype.name}, not {describe(operand)}")
 
@@ -103,19 +112,17 @@ def as_array(value: Any) -> tuple[Any, DType]:
     """A value as an array of the dtype that it has or suggests, and that dtype."""
     try:
         operand = as_operand(value)
-        if operand[0] == REFERENCE:
+        if operand.firmness == REFERENCE:
             raise InvalidTypeError("must have a value, which a TensorRef has not")
-        return convert(operand, operand[1]), operand[1]
+        return convert(operand, operand.dtype), operand.dtype
     except InvalidTypeError as error:
         raise InvalidTypeError(f"a tensor {error.reason}") from error
 
 
 def describe(operand: Operand) -> str:
-    firmness, dtype, value = operand
-    if firmness != PYTHON:
-        return dtype.name
-    items, shape = value
-    return brief(items if shape else items[0])
+    if operand.firmness != PYTHON:
+        return operand.dtype.name
+    return brief(operand.value if operand.shape else operand.value[0])
 
 
 def _is_symbolic(value: Any) -> bool:
@@ -142,13 +149,13 @@ def _array_operand(array: NDArray[Any]) -> Operand:
     if dtype.is_object:
         items = array.ravel().tolist()
         if items and all(type(item) is Variant for item in items):
-            return ARRAY, dtypes.VARIANT, array
+            return Operand(ARRAY, dtypes.VARIANT, array)
         if not all(isinstance(item, str | bytes) for item in items):
             raise InvalidTypeError("must hold only str and bytes, being an array of objects")
         array = _from_items(items, dtype).reshape(array.shape)
     elif array.dtype is not dtype.numpy:  # another byte order, or the record of a quantized type
         array = array.astype(dtype.numpy, copy=False)
-    return ARRAY, dtype, array
+    return Operand(ARRAY, dtype, array)
 
 
 def _python_scalar(item: Any) -> Any:
@@ -244,8 +251,10 @@ def _require_range(low: int, high: int, dtype: DType) -> None:
 
 @cache
 def _range_of(name: str) -> tuple[int, int]:
-    sign, bits = name.split("int")
-    return (0, (1 << int(bits)) - 1) if sign else (-(1 << int(bits) - 1), (1 << int(bits) - 1) - 1)
+    count = 1 << int(name.partition("int")[2])
+    if name.startswith("u"):
+        return 0, count - 1
+    return -count // 2, count // 2 - 1
 
 
 def _does_not_fit(value: Any, dtype: DType) -> InvalidTypeError:

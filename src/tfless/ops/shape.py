@@ -48,7 +48,9 @@ class TensorShape:
 
     def as_proto(self) -> Message:
         proto = TensorShapeProto(unknown_rank=self._dims is None)
-        for size in self._dims or ():
+        if self._dims is None:
+            return proto
+        for size in self._dims:
             if size is not None and size > MAX_DIMENSION:
                 raise InvalidArgumentError("a dimension of the shape does not fit in 64 bits")
             proto.dim.add(size=-1 if size is None else size)

@@ -175,7 +175,10 @@ def _parse_kind(cursor: _Cursor, allowed: Message, allow_any: bool) -> str:
         cursor.fail(f"Trouble parsing type string at '{cursor.rest}'")
     kind = "string" if cursor.rest[:1] in ("'", '"') else "type"
     while True:
-        (_parse_allowed_string if kind == "string" else _parse_allowed_dtypes)(cursor, allowed)
+        if kind == "string":
+            _parse_allowed_string(cursor, allowed)
+        else:
+            _parse_allowed_dtypes(cursor, allowed)
         more = cursor.take(",")
         if cursor.take(r"\}"):
             return kind
@@ -185,7 +188,9 @@ def _parse_kind(cursor: _Cursor, allowed: Message, allow_any: bool) -> str:
 
 def _parse_allowed_string(cursor: _Cursor, allowed: Message) -> None:
     start = cursor.position
-    quoted = cursor.take(QUOTED) or cursor.fail(f"Trouble parsing allowed string at '{cursor.rest}'")
+    quoted = cursor.take(QUOTED)
+    if not quoted:
+        cursor.fail(f"Trouble parsing allowed string at '{cursor.rest}'")
     try:
         allowed.s.append(parse_string(quoted))
     except ValueError as error:
@@ -194,7 +199,9 @@ def _parse_allowed_string(cursor: _Cursor, allowed: Message) -> None:
 
 def _parse_allowed_dtypes(cursor: _Cursor, allowed: Message) -> None:
     start = cursor.position
-    word = cursor.take(r"[a-z\d]+") or cursor.fail(f"Trouble parsing type string at '{cursor.rest}'")
+    word = cursor.take(r"[a-z\d]+")
+    if not word:
+        cursor.fail(f"Trouble parsing type string at '{cursor.rest}'")
     if word not in _ALIASES and word not in SPEC_DTYPES:
         cursor.fail(f"Unrecognized type string '{word}'", start)
     allowed.type.extend(SPEC_DTYPES[name] for name in _ALIASES.get(word, word).split())
@@ -205,9 +212,9 @@ def _parse_argument(cursor: _Cursor, arg: Message, attrs: dict[str, Message]) ->
     arg.is_ref = bool(cursor.take(r"Ref\s*\("))
     arg.number_attr = cursor.take(rf"({_NAME})\s*\*(?=\s*[A-Za-z])")
     start = cursor.position
-    word = cursor.take(_NAME) or cursor.fail(
-        f"Trouble parsing either a type or an attr name at '{cursor.rest}'"
-    )
+    word = cursor.take(_NAME)
+    if not word:
+        cursor.fail(f"Trouble parsing either a type or an attr name at '{cursor.rest}'")
     if word in SPEC_DTYPES:
         arg.type = SPEC_DTYPES[word]
     elif word not in attrs:

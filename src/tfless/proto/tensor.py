@@ -213,9 +213,8 @@ def _repeat_last(values: NDArray[Any], dtype: DType, count: int, max_expansion: 
 def _stored_dtype(values: NDArray[Any], asked: object) -> DType:
     found = dtypes.from_numpy(values.dtype)
     if asked is None:
-        return (
-            dtypes.VARIANT if found.is_object and values.size and type(values.flat[0]) is Variant else found
-        )
+        holds_variants = found.is_object and values.size and type(values.flat[0]) is Variant
+        return dtypes.VARIANT if holds_variants else found
     dtype = dtypes.as_dtype(asked).base_dtype
     if dtype.array_name != found.array_name:
         raise InvalidTypeError(f"the array holds {found.name}, not {dtype.name}; cast it first")

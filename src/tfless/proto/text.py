@@ -24,9 +24,9 @@ MAX_NESTING = 100  # Protobuf's limit for binary messages.
 _SPACE = rb"\s*+(?:\#[^\n]*+\s*+)*+"
 _STRING = rb""""(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'"""
 _STEP = re.compile(
-    rb"(?: (\w++ | \[[\w./-]++\]) %(_)b (?: : %(_)b | (?=[{<\[]) ) )?"  # No name inside a list.
-    rb"(?: ([{}<>\[\]]) | ([\w.+-]++ | (?:(?:%(string)b) %(_)b)++) | . ) %(_)b (?: ([,;]) %(_)b )?"
-    % {b"_": _SPACE, b"string": _STRING},
+    rb"(?: (?P<name> \w++ | \[[\w./-]++\]) %(_)b (?: : %(_)b | (?=[{<\[]) ) )?"  # No name inside a list.
+    rb"(?: (?P<bracket> [{}<>\[\]]) | (?P<token> [\w.+-]++ | (?:(?:%(string)b) %(_)b)++) | . ) %(_)b"
+    rb"(?: (?P<separator> [,;]) %(_)b )?" % {b"_": _SPACE, b"string": _STRING},
     re.VERBOSE,
 )
 _LEADING_SPACE = re.compile(b"(?:%b)?%b" % (codecs.BOM_UTF8, _SPACE))
@@ -70,7 +70,7 @@ def require_text_size(size: int, path: str | None = None) -> None:
 def first_field(head: bytes) -> str | None:
     """The name of the field that a text message starts with, or None if `head` does not start like one."""
     step = _STEP.match(head, _start(head))
-    return step[1].decode() if step and step[1] else None
+    return step["name"].decode() if step and step["name"] else None
 
 
 def _start(data: bytes) -> int:
@@ -89,6 +89,7 @@ def _to_wire(data: bytes, message: Any, strict: bool, skipped: set[str]) -> byte
     fields, wire = _fields(message), bytearray()
     given: set[tuple[int, bytes]] = set()  # With `strict`, the depth and tag of each single field so far.
     closer = listed = None  # What ends the innermost bracket; the name of the list that it is, if it is one.
+    # What to go back to at each closing bracket. Plain tuples, as this is the hot loop of a large file.
     stack: list[tuple[Any, ...]] = []
     previous = None
     for step in _STEP.finditer(data, _start(data)):
@@ -100,7 +101,7 @@ def _to_wire(data: bytes, message: Any, strict: bool, skipped: set[str]) -> byte
             if bracket is not None and bracket == closer and name is None:
                 inner = wire
                 if strict:
-                    given = {single for single in given if single[0] < len(stack)}
+                    given = {(depth, tag) for depth, tag in given if depth < len(stack)}
                 message, fields, wire, closer, listed, tag = stack.pop()
                 if tag:
                     wire += tag + varint(len(inner))
@@ -108,7 +109,7 @@ def _to_wire(data: bytes, message: Any, strict: bool, skipped: set[str]) -> byte
                 continue
             if (name is None) == (listed is None):
                 raise ValueError
-            name = name or listed
+            name = name or listed or b""
             field = fields.get(name)
             if field is None and b"type_url" in fields and bracket in (b"{", b"<"):
                 field = _expanded_any(message, name, wire)
@@ -145,9 +146,12 @@ def _to_wire(data: bytes, message: Any, strict: bool, skipped: set[str]) -> byte
 
 def _check_separator(previous: re.Match[bytes] | None, step: re.Match[bytes], is_in_list: bool) -> None:
     """None follows an opening bracket, and in a list, commas go between the items and nowhere else."""
-    if previous and (is_in_list or previous[2] in _CLOSER):
-        is_between_items = previous[2] not in _CLOSER and step[2] != b"]"
-        if previous[4] != (b"," if is_between_items else None):
+    if previous is None:
+        return
+    is_first = previous["bracket"] in _CLOSER
+    if is_in_list or is_first:
+        is_between_items = not is_first and step["bracket"] != b"]"
+        if previous["separator"] != (b"," if is_between_items else None):
             raise ValueError
 
 
@@ -175,7 +179,9 @@ def _expanded_any(any_type: Any, name: Any, wire: bytearray) -> _Field | None:
 @cache
 def _fields(message: Any) -> dict[bytes | None, _Field]:
     fields: dict[bytes | None, _Field] = {}
-    for field in message.fields if message else ():
+    if message is None:
+        return fields
+    for field in message.fields:
         wire_type, encode = _encoding(field)
         # Protobuf 7 has only the first of these, and releases before 6 only the second.
         is_repeated = (
@@ -268,14 +274,14 @@ def _line(data: bytes, step: re.Match[bytes]) -> int:
 
 
 def _syntax_error(data: bytes, step: re.Match[bytes]) -> DataLossError:
-    if step.start() > data.rfind(b"\n") >= 0 and step[2] is None:
+    if step.start() > data.rfind(b"\n") >= 0 and step["bracket"] is None:
         return _cut_off(data)
     found = data[step.start() : step.start() + 60].splitlines()[0].decode(errors="replace")
     return DataLossError(f"line {_line(data, step)}: this is not valid protobuf text here: {found!r}")
 
 
 def _cut_off(data: bytes) -> TruncatedError:
-    lines = data.count(b"\n") + (not data.endswith(b"\n"))
+    lines = data.removesuffix(b"\n").count(b"\n") + 1
     return TruncatedError(
         f"the file is truncated: the text stops in the middle of a message, at line {lines}. "
         "A copy, download or save probably stopped early; fetch the file again."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tfless.dtypes import DType
 from tfless.errors import DataLossError, Error, InvalidArgumentError, MissingFileError, ResourceExhaustedError
@@ -29,13 +29,18 @@ _LAST_HEADER_FIELD, _CONTENT = 3, 4  # In TensorProto.
 _WIDEST_VALUE = 8
 
 
+class _Constant(NamedTuple):
+    spec: Spec | Error
+    stored: Source  # Its TensorProto.
+
+
 class Constants(StoredFile):
     format = "graph's constants"
 
     def __init__(self, source: Source, verify: bool, force: bool) -> None:
         super().__init__(source.name, source, verify)
         # No message is kept, so memory follows the constants and not the nodes. A fault waits for its reader.
-        self._stored: dict[str, tuple[Spec | Error, Source]] = {}
+        self._stored: dict[str, _Constant] = {}
         for part in read_in_parts(source):
             for function, nodes in bodies(part.main_graph().graph_def):
                 suffix = f"@{function.signature.name}" if function else ""
@@ -58,9 +63,9 @@ class Constants(StoredFile):
         in_place = file.outline.stored(tensor) if isinstance(file.outline, Outline) else None
         stored = in_place or BytesSource(tensor.SerializeToString(), self.path)
         try:
-            self._stored[name] = make_spec(*dtype_and_shape(tensor), stored.size), stored
+            self._stored[name] = _Constant(make_spec(*dtype_and_shape(tensor), stored.size), stored)
         except Error as error:
-            self._stored[name] = error.about(path=self.path, tensor=name), stored
+            self._stored[name] = _Constant(error.about(path=self.path, tensor=name), stored)
 
     def quantization(self, name: str) -> Quantization | None:
         if not self.spec(name).dtype.is_quantized:
@@ -80,13 +85,15 @@ class Constants(StoredFile):
         return self._stored
 
     def _find(self, name: str) -> Spec | None:
-        spec, _ = self._stored.get(name, (None, None))
+        if name not in self._stored:
+            return None
+        spec = self._stored[name].spec
         if isinstance(spec, Error):
             raise spec
         return spec
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
-        stored = self._stored[name][1]
+        stored = self._stored[name].stored
         if raw := _raw_values(stored, spec):
             return [Piece(stored, raw.start, spec.nbytes)]
         return [Piece(stored, 0, stored.size, decoder=_WHOLE_PROTO)]
@@ -104,7 +111,7 @@ class Constants(StoredFile):
 
     def _repeated_bytes(self, name: str) -> int:
         dtype, shape, _ = self.spec(name)
-        return max(0, math.prod(shape) * (dtype.size or 8) - self._stored[name][1].size * _WIDEST_VALUE)
+        return max(0, math.prod(shape) * (dtype.size or 8) - self._stored[name].stored.size * _WIDEST_VALUE)
 
 
 class _WholeProto(Decoder):

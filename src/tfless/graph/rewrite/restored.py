@@ -163,7 +163,7 @@ def _with_slice(key: str, text: str) -> Saved:
 
 
 def _partitions(model: Model) -> dict[str, Saved]:
-    found = {}
+    found: dict[str, Saved] = {}
     collection = model.meta_graph.collection_def.get("variables")
     if collection is None:
         return found
