@@ -170,9 +170,13 @@ class TensorFile(Mapping[str, "Array"]):
         if names is None:
             return self.names
         try:
-            return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+            chosen = [names] if isinstance(names, str) else list(dict.fromkeys(names))
         except TypeError:
             raise InvalidTypeError("give names as a list of str.", path=self.path) from None
+        for name in chosen:
+            if not isinstance(name, str):
+                raise self._not_found(name)
+        return chosen
 
     def spec(self, name: str) -> Spec:
         if not isinstance(name, str):
