@@ -15,14 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", help=options.PATH_HELP)
     parser.add_argument("destination", help=DESTINATION_HELP)
     edits = parser.add_argument_group("edits, in the order that they apply")
-    edits.add_argument(
-        "--names",
-        choices=("key", "path", "variable"),
-        default="key",
-        help="call tensors by key (default), object path or variable name",
-    )
-    for flag, text in (("--include", "keep only matching names"), ("--exclude", "drop matching names")):
-        edits.add_argument(flag, action="append", default=[], metavar="REGEX", help=f"{text}; repeatable")
+    options.add_selection(edits)
     edits.add_argument("--use-ema", action="store_true", help="put moving averages in place of their weights")
     edits.add_argument(
         "--ema-name",
