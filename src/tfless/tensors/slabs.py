@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import mmap
 import os
+import sys
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -143,7 +145,9 @@ class Pool:
         self._is_watched = False
         self.empty()
 
-    def _end(self, lease: _Lease) -> None:
+    def _end(self, lease: _Lease, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # This module's names may be gone; only the default is sure to be left.
+            return
         # An array can be freed on any thread, even in the middle of `take`: never wait for the lock here.
         self._ended.append(lease)
         self._collect()
