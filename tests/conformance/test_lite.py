@@ -155,3 +155,83 @@ def test_a_frozen_graphs_quantized_constants(tmp_path):
             assert widened[name].tolist() == expected, name
         rebuilt = stored[f"{name}.scale"] * (stored[name] - stored[f"{name}.zero_point"])
         np.testing.assert_allclose(rebuilt, expected, rtol=0, atol=1e-6, err_msg=name)
+
+
+RUN = """
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+paths, image = given
+answer = []
+for path in paths:
+    runner = Interpreter(path, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+    runner.allocate_tensors()
+    start, end = runner.get_input_details()[0], runner.get_output_details()[0]
+    scale, zero_point = start["quantization"]
+    stored = np.clip(np.round(np.array(image) / scale + zero_point), -128, 127) if scale else image
+    runner.set_tensor(start["index"], np.array(stored, start["dtype"]))
+    runner.invoke()
+    answer.append(runner.get_tensor(end["index"]).tolist())
+"""
+
+PORTS = {
+    "TORCH": """
+import tfless, torch
+from torch import nn
+paths, image = given
+
+class Cnn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv_2d = nn.Conv2d(2, 4, (3, 2), stride=(2, 1))
+        self.depthwise_conv_2d = nn.Conv2d(4, 8, (2, 3), groups=4)
+        self.transpose_conv = nn.ConvTranspose2d(8, 3, (2, 3), stride=2)
+        self.fully_connected = nn.Linear(108, 5)
+
+    def forward(self, x):
+        x = self.transpose_conv(self.depthwise_conv_2d(self.conv_2d(x.movedim(-1, 1)).relu()))
+        return self.fully_connected(x.movedim(1, -1).flatten(1))
+
+answer = []
+for path in paths:
+    ported, laid_out = Cnn(), Cnn()
+    tfless.port(path, ported)
+    view = tfless.edit(path, layout="torch", dequantize=True)
+    laid_out.load_state_dict(tfless.load(view, framework="torch"))
+    answer.append([model(torch.tensor(image)).tolist() for model in (ported, laid_out)])
+""",
+    "JAX": """
+import numpy as np, tfless
+from flax import nnx
+paths, image = given
+
+class Cnn(nnx.Module):
+    def __init__(self, rngs):
+        shared = dict(padding="VALID", rngs=rngs)
+        self.first = nnx.Conv(2, 4, (3, 2), (2, 1), **shared)
+        self.second = nnx.Conv(4, 8, (2, 3), feature_group_count=4, **shared)
+        self.third = nnx.ConvTranspose(8, 3, (2, 3), (2, 2), transpose_kernel=True, **shared)
+        self.last = nnx.Linear(108, 5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.last(self.third(self.second(nnx.relu(self.first(x)))).reshape(1, -1))
+
+answer = []
+for path in paths:
+    model = Cnn(nnx.Rngs(0))
+    tfless.port(path, model)
+    answer.append([model(np.float32(image)).tolist()])
+""",
+}
+
+
+@pytest.mark.parametrize("judge", PORTS)
+def test_a_ported_model_gives_the_interpreters_output(judge):
+    # The int8 model rounds its activations too, which a port does not.
+    tolerances = {"cnn": 1e-5, "cnn_float16": 1e-5, "cnn_int8": 0.02}
+    paths = [str(DATA / f"lite/{name}.tflite") for name in tolerances]
+    given = paths, np.random.default_rng(1).normal(size=(1, 8, 7, 2)).tolist()
+    ported, judged = ask_judge(judge, PORTS[judge], given), ask_judge("TF", RUN, given)
+    for outputs, expected, tolerance in zip(ported, judged, tolerances.values(), strict=True):
+        assert np.abs(expected).max() > 0.1
+        for output in outputs:
+            np.testing.assert_allclose(output, expected, rtol=0, atol=tolerance)
