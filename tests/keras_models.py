@@ -50,7 +50,8 @@ def sequences(keras):
     x = layers.Attention(use_scale=True, name="dot")([x, x])
     x = layers.TimeDistributed(layers.Dense(4, name="step"), name="each")(x)
     x = layers.EinsumDense("abc,cd->abd", (5, 4), bias_axes="d", name="einsum")(x)
-    x = layers.ConvLSTM1D(2, 1, name="moving")(layers.Reshape((5, 2, 2))(x))
+    # Its default, hard_sigmoid, is another function in each release.
+    x = layers.ConvLSTM1D(2, 1, recurrent_activation="sigmoid", name="moving")(layers.Reshape((5, 2, 2))(x))
     return keras.Model(tokens, x)
 
 
@@ -166,6 +167,9 @@ def randomise(model):
         if "float" in str(weight.dtype):
             low = 0.2 if "variance" in weight.name else -0.7
             weight.assign(random.uniform(low, 0.7, tuple(weight.shape)).astype("float32"))
+    for layer in model.layers:
+        if type(layer).__name__ == "Normalization":
+            layer.finalize_state()
 
 
 def train(model, optimizer, name):

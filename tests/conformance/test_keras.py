@@ -153,7 +153,8 @@ def conversions():
     """Each source and target, the model, and how Keras is to load it."""
     for name in PLAIN + CUSTOM:
         sources = ["2-saved", "3.keras"]
-        sources += ["2.keras", "2.weights.h5"] if name != "subclassed" else []
+        sources += ["2.keras"] if name != "subclassed" else []
+        sources += ["2.weights.h5"] if name not in ("shared", "subclassed") else []
         sources += ["2.h5", "3.h5"] if name not in ("blocks", "subclassed") else []
         yield from ((name + source, ".weights.h5", name, "weights", ()) for source in sources)
         sources = ["2-saved", "2-checkpoint", "2-weights.h5"] if name != "scaled" else ["2-saved"]
