@@ -15,7 +15,8 @@ from harness import TFLESS, Row, apart, process
 OPEN = """
 import sys
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-model = Interpreter(sys.argv[1], experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+model = Interpreter(sys.argv[1], experimental_op_resolver_type=resolver)
 """
 LIST = OPEN + "for it in model.get_tensor_details(): print(it['name'], it['dtype'], it['shape'])"
 LOAD = OPEN + "kept = [model.get_tensor(index) for index in range(1, int(sys.argv[2]) * 2, 2)]"

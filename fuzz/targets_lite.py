@@ -23,7 +23,7 @@ from targets import LARGEST_READ, exercise, target
 
 
 def _read(module, path, data):
-    """Every parser, straight from the format. One input in 32 takes the slower ways that all formats share."""
+    """Every parser, straight from the format. One input in 32 takes the slower, shared ways too."""
     Path(path).write_bytes(data)
     is_thorough = zlib.crc32(data) % 32 == 0
     if is_thorough:

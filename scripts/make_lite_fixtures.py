@@ -46,7 +46,8 @@ model.fit(tf.randomNormal([8, 6, 5, 2], 0, 1, "float32", 3), tf.ones([8, 4]), {s
       paths.push(`group1-shard${n + 1}of${count}.bin`);
       fs.writeFileSync(paths[n], bytes.subarray(n * SHARD, (n + 1) * SHARD));
     }
-    fs.writeFileSync("model.json", JSON.stringify({...rest, weightsManifest: [{paths, weights: weightSpecs}]}));
+    const weightsManifest = [{paths, weights: weightSpecs}];
+    fs.writeFileSync("model.json", JSON.stringify({...rest, weightsManifest}));
   })));
 """
 

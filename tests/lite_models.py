@@ -1,6 +1,6 @@
 """Building TensorFlow Lite files that no converter writes: odd, damaged and hostile ones.
 
-A table is a dict by field number. A field is a Number, a table, a list of tables, or a vector: text or an array.
+A table is a dict by field number. A field is a Number, a table, a list of tables, text or an array.
 """
 
 import struct

@@ -1,4 +1,4 @@
-"""LiteRT's interpreter judges what we read from TensorFlow Lite files, and TensorFlow a graph's Dequantize."""
+"""LiteRT's interpreter judges what we read from Lite files, and TensorFlow a graph's Dequantize."""
 
 import numpy as np
 import pytest
@@ -57,7 +57,8 @@ for path in given:
                 stored = whole.get_tensor(index, subgraph).tobytes()
             scale = tensor.quantization and tensor.quantization.scale
             if scale is not None and not tensor.sparsity:
-                if tensor.type in (Type.INT8, Type.UINT8, Type.INT4) or (tensor.type == Type.INT16 and len(scale) == 1):
+                is_whole_int16 = tensor.type == Type.INT16 and len(scale) == 1
+                if tensor.type in (Type.INT8, Type.UINT8, Type.INT4) or is_whole_int16:
                     widened = run_one(Op.DEQUANTIZE, 2, tensor, data, Type.FLOAT32)
             pairs = None if scale is None else (scale.tolist(), tensor.quantization.zeroPoint.tolist())
             answer[path, (tensor.name or b"").decode(), subgraph, index] = stored, widened, pairs
@@ -66,8 +67,7 @@ for path in given:
 
 def test_constants_and_their_quantization():
     paths = sorted((DATA / "lite").glob("*.tflite"))
-    # LiteRT refuses the first for a fault of its converter's, and the second for its made-up op.
-    refused = ("person_detect.tflite", "sparse_tensor.bin")
+    refused = ("person_detect.tflite",)  # By LiteRT, for a fault of its converter's.
     paths += [path for path in sorted(PUBLIC.glob("tflite-*/*.tflite")) if path.name not in refused]
     judged = ask_judge("TF", READ, list(map(str, paths)))
     files = {path: (tfless.open(path), tfless.open(path, dequantize=True)) for path, *_ in judged}
@@ -101,14 +101,15 @@ def test_a_blockwise_kernel_gives_the_layers_output():
         runner.allocate_tensors()
         answer = {}
         for column in (0, 31, 32, 500, 1023):
-            runner.set_tensor(runner.get_input_details()[0]["index"], np.eye(1024, dtype="f4")[None, None, column])
+            unit = np.eye(1024, dtype="f4")[None, None, column]
+            runner.set_tensor(runner.get_input_details()[0]["index"], unit)
             runner.invoke()
             answer[column] = runner.get_tensor(runner.get_output_details()[0]["index"]).ravel().tolist()
     """
     with tfless.open(path, dequantize=True) as file:
         kernel = file[file.layers()[0].weights["kernel"]]
     for column, expected in ask_judge("TF", script, str(path)).items():
-        np.testing.assert_allclose(kernel[:, column], expected, rtol=0.01)  # It runs with bfloat16 scales.
+        np.testing.assert_allclose(kernel[:, column], expected, rtol=0.01)  # Its kernel rounds more coarsely.
 
 
 DEQUANTIZE = """

@@ -1,4 +1,4 @@
-"""TF.js judges what we read from its models. It needs `node`, and $TFLESS_TFJS_MODULES: a node_modules folder."""
+"""TF.js judges what we read from its models. It needs `node` and $TFLESS_TFJS_MODULES."""
 
 import json
 import os
@@ -15,12 +15,14 @@ PUBLIC = SHARED / "corpus-keras-lite"
 
 PRELUDE = """
 const tf = require("@tensorflow/tfjs"), fs = require("fs"), path = require("path");
-const given = JSON.parse(fs.readFileSync(0)), say = answer => fs.writeFileSync("answer.json", JSON.stringify(answer));
+const given = JSON.parse(fs.readFileSync(0));
+const say = answer => fs.writeFileSync("answer.json", JSON.stringify(answer));
 function artifacts(file) {
   const model = JSON.parse(fs.readFileSync(file)), groups = model.weightsManifest || model;
-  const shards = groups.flatMap(group => group.paths).map(name => fs.readFileSync(path.join(file, "..", name)));
+  const shards = groups.flatMap(group => group.paths)
+    .map(name => fs.readFileSync(path.join(file, "..", name)));
   const weightData = new Uint8Array(Buffer.concat(shards)).buffer;
-  return {modelTopology: model.modelTopology, weightSpecs: groups.flatMap(group => group.weights), weightData};
+  return {weightSpecs: groups.flatMap(group => group.weights), weightData};
 }
 """
 
@@ -28,7 +30,8 @@ DECODE = """
 const hex = view => Buffer.from(view.buffer, view.byteOffset, view.byteLength).toString("hex");
 say(given.map(file => {
   const {weightData, weightSpecs} = artifacts(file);
-  return Object.fromEntries(Object.entries(tf.io.decodeWeights(weightData, weightSpecs)).map(([name, tensor]) => {
+  const decoded = tf.io.decodeWeights(weightData, weightSpecs);
+  return Object.fromEntries(Object.entries(decoded).map(([name, tensor]) => {
     const values = tf.backend().readSync(tensor.dataId);
     return [name, [tensor.dtype, tensor.shape, tensor.dtype == "string" ? values.map(hex) : hex(values)]];
   }));
@@ -99,7 +102,9 @@ const inner = tf.sequential({name: "head", layers: [
 const ids = tf.input({shape: [5]});
 const result = [
   tf.layers.embedding({inputDim: 9, outputDim: 3}),
-  tf.layers.bidirectional({layer: tf.layers.lstm({units: 2, returnSequences: true, recurrentActivation: "sigmoid"})}),
+  tf.layers.bidirectional({
+    layer: tf.layers.lstm({units: 2, returnSequences: true, recurrentActivation: "sigmoid"}),
+  }),
   tf.layers.conv1d({filters: 4, kernelSize: 2}),
   tf.layers.gru({units: 4, recurrentActivation: "sigmoid"}),
   inner,

@@ -47,6 +47,11 @@ def test_every_type_and_encoding():
     }
 
 
+def test_a_slice_of_a_quantized_weight():
+    with tfless.open(MODELS / "manifest") as file:
+        assert file.lazy("shorts")[1::2].tolist() == [-0.75, 16382.75]
+
+
 def test_tensors_span_shards(folder):
     joined = b"".join(shard(folder, number).read_bytes() for number in range(1, 5))
     order = json.loads((folder / "model.json").read_text())["weightsManifest"][0]["weights"]

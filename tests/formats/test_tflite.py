@@ -45,6 +45,17 @@ def test_every_type():
         assert array.tobytes() == np.arange(6).astype(array.dtype).tobytes() and array.shape == (2, 3)
 
 
+def test_slices_of_packed_tensors():
+    with tfless.open(MODELS / "types.tflite") as file:
+        for name, index in [
+            ("int4", np.s_[1:, 1:]),
+            ("int4", np.s_[::2, 1]),
+            ("int2", np.s_[3:]),
+            ("int2", np.s_[:0]),
+        ]:
+            assert file.lazy(name)[index].astype(int).tolist() == file[name][index].astype(int).tolist()
+
+
 def test_a_pruned_kernel_is_dense():
     expected = np.arange(1, 129, dtype=np.float32).reshape(8, 16)
     expected[np.arange(128).reshape(8, 16) // 4 % 5 != 0] = 0
@@ -125,6 +136,13 @@ def test_listing_a_remote_model_leaves_its_weights_there(saved, tmp_path):
         assert len(file.specs()) == 20
         assert server.sent() < size / 10
         assert file.lazy("w7")[:2].tolist() == [7, 7]
+
+
+def test_a_remote_models_structure_is_fetched_once():
+    with WebServer(MODELS) as server, tfless.open(f"{server.url}/cnn_int8.tflite") as file:
+        requests = len(server.log)
+        assert sum(file.info(name).quantization is not None for name in file) == 8
+        assert file.layers() and len(server.log) == requests
 
 
 def test_listing_imports_no_numpy():

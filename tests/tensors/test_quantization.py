@@ -46,6 +46,7 @@ def test_dequantize(path):
         for name, values in VALUES.items():
             assert np.array_equal(file[name], values)
             assert np.array_equal(file.lazy(name)[1:, 1::2], np.array(values)[1:, 1::2])
+            assert np.array_equal(file.lazy(name)[1], values[1])
             assert file.info(name).quantization is None
         assert [file.info(name).dtype for name in VALUES] == ["float32"] * 3 + ["float16", "int8"]
         assert file.info("block_scales").role == "bookkeeping"

@@ -11,7 +11,7 @@ import numpy as np
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import Error, InvalidArgumentError
-from tfless.tensors.derived import Derived, DerivedFile, Input, borrowed
+from tfless.tensors.derived import Derived, DerivedFile, Input, borrowed, same_regions
 from tfless.tensors.file import Description, Followup, Label, Provenance, TensorFile
 from tfless.tensors.pieces import Array, Region, Shape, make_spec
 from tfless.tensors.roles import Roles
@@ -27,9 +27,9 @@ _FLOAT32 = dtypes.BY_NAME["float32"]
 
 
 def dequantized(file: TensorFile) -> TensorFile:
-    """`file` with its quantized tensors as float32, or `file` itself if it has none. Closing it closes `file`.
+    """`file` with its quantized tensors as float32, or `file` itself if it has none.
 
-    A tensor that cannot be widened fails when it is read, so that it can still be left out.
+    Closing it closes `file`. A tensor that cannot be widened fails when it is read, so it can be left out.
     """
     widened = {}
     for name in file.names:
@@ -136,8 +136,8 @@ class _Dequantized(_Overlay):
 class _WithScales(_Overlay):
     def notes(self) -> list[str]:
         note = (
-            f"Quantized tensors are saved as stored, each with NAME{SCALE_SUFFIX} and NAME{ZERO_POINT_SUFFIX} "
-            "beside it. For float32 values, add --dequantize (dequantize=True)."
+            f"Quantized tensors are saved as stored, with NAME{SCALE_SUFFIX} and NAME{ZERO_POINT_SUFFIX} "
+            "beside each. For float32 values, add --dequantize (dequantize=True)."
         )
         return [*super().notes(), note]
 
@@ -154,6 +154,7 @@ def _widened(file: TensorFile, name: str) -> Derived | None:
         if dtype.is_floating and dtype.size < _FLOAT32.size and file.is_widened_to_run(name):
             return _as_type(file, name, _FLOAT32)
         return None
+    compute: Callable[..., Array]
     if quantization.intercept is None:
         compute, shift = _subtract_and_scale, quantization.zero_point
     else:
@@ -164,14 +165,17 @@ def _widened(file: TensorFile, name: str) -> Derived | None:
     )
     inputs = [Input(file, name), Input(factors, "scale"), Input(factors, "shift")]
     spec = make_spec(_FLOAT32, shape)
-    if quantization.axis is not None and quantization.block_size is not None:
-        return Derived(spec, inputs, partial(_widen_blocks, quantization.axis, quantization.block_size))
-    return Derived(spec, inputs, compute, partial(_channel_regions, quantization.axis))
+    axis, block_size = quantization.axis, quantization.block_size
+    if axis is None or block_size is None:
+        return Derived(spec, inputs, compute, partial(_channel_regions, axis))
+    inputs.append(Input(ArrayFile({"blocks": np.arange(shape[axis]) // block_size}), "blocks"))
+    regions = partial(_block_regions, axis, shape[axis] // block_size)
+    return Derived(spec, inputs, partial(_widen_blocks, axis, block_size), regions)
 
 
 def _subtract_and_scale(stored: Array, scale: Array, zero_point: Array) -> Array:
     # Each product is rounded once: float32 holds the difference of two narrow integers exactly.
-    values = stored.astype(np.float32 if stored.itemsize <= 2 else np.float64)
+    values: Array = stored.astype(np.float32 if stored.itemsize <= 2 else np.float64)
     with np.errstate(all="ignore"):
         if zero_point.any():
             values -= zero_point.astype(values.dtype)
@@ -187,10 +191,21 @@ def _scale_and_add(stored: Array, scale: Array, intercept: Array) -> Array:
     return values
 
 
-def _widen_blocks(axis: int, block_size: int, stored: Array, scale: Array, zero_point: Array) -> Array:
-    blocks: Shape = (*scale.shape[: axis + 1], block_size, *scale.shape[axis + 1 :])
+def _widen_blocks(
+    axis: int, size: int, stored: Array, scale: Array, zero_point: Array, blocks: Array
+) -> Array:
+    """`blocks` has the block of each wanted index along `axis`."""
+    if len(blocks) < size * scale.shape[axis]:
+        return _subtract_and_scale(stored, scale.take(blocks, axis), zero_point.take(blocks, axis))
+    # With whole blocks, the pairs broadcast and need not be spelled out.
+    split: Shape = (*scale.shape[: axis + 1], size, *scale.shape[axis + 1 :])
     scale, zero_point = np.expand_dims(scale, axis + 1), np.expand_dims(zero_point, axis + 1)
-    return _subtract_and_scale(stored.reshape(blocks), scale, zero_point).reshape(stored.shape)
+    return _subtract_and_scale(stored.reshape(split), scale, zero_point).reshape(stored.shape)
+
+
+def _block_regions(axis: int, block_count: int, region: Region) -> Sequence[Region]:
+    pairs = (*region[:axis], range(block_count), *region[axis + 1 :])
+    return region, pairs, pairs, (region[axis],)
 
 
 def _channel_regions(axis: int | None, region: Region) -> Sequence[Region | None]:
@@ -202,11 +217,9 @@ def _channel_regions(axis: int | None, region: Region) -> Sequence[Region | None
 
 def _as_type(file: TensorFile, name: str, dtype: DType) -> Derived:
     spec = make_spec(dtype, file.spec(name).shape)
-    return Derived(spec, [Input(file, name)], partial(np.asarray, dtype=dtype.numpy), _same_region)
-
-
-def _same_region(region: Region) -> Sequence[Region]:
-    return (region,)
+    return Derived(
+        spec, [Input(file, name)], partial(np.asarray, dtype=dtype.numpy), partial(same_regions, 1)
+    )
 
 
 def _failing(file: TensorFile, name: str, error: Error) -> Derived:

@@ -68,9 +68,12 @@ def quantization_of(constants: TensorFile, name: str, readings: set[Reading]) ->
         return None
     first, *others = (_quantization(constants, name, reading) for reading in sorted(readings))
     for other in others:
-        if not all(map(np.array_equal, first[:3], other[:3])):
+        is_alike = np.array_equal(first.scale, other.scale) and np.array_equal(
+            first.zero_point, other.zero_point
+        )
+        if not is_alike or first.axis != other.axis:
             raise UnimplementedError(
-                "the graph's ops take it to stand for different values, so it has no one scale. Leave it out.",
+                "the graph's ops give it different ranges, so it has no one scale. Leave it out.",
                 path=constants.path,
                 tensor=name,
             )
@@ -103,7 +106,7 @@ def _origin(name: str, aliases: dict[str, str]) -> str:
 def _quantization(constants: TensorFile, name: str, reading: Reading) -> Quantization:
     dtype, shape, _ = constants.spec(name)
     axis = None if reading.axis == -1 else reading.axis
-    count = 1 if axis is None else shape[axis] if 0 <= axis < len(shape) else None
+    count = 1 if axis is None else dict(enumerate(shape)).get(axis)
     specs = constants.spec(reading.minimum), constants.spec(reading.maximum)
     is_known_mode = reading.mode in ("MIN_COMBINED", "MIN_FIRST", "SCALED")
     if not is_known_mode or any(spec.dtype != "float32" or spec.nbytes / 4 != count for spec in specs):
@@ -125,14 +128,15 @@ def _quantization(constants: TensorFile, name: str, reading: Reading) -> Quantiz
 
 def _affine(low: Array, high: Array, lowest: int, highest: int, mode: str) -> list[Array]:
     """The scale, zero point and intercept, rounded at each step as TensorFlow rounds them."""
+    scale: Array
     if mode == "MIN_COMBINED":
         scale = (high - low) / (np.float32(highest) - np.float32(lowest))
     else:
         scale = ((high - low).astype(np.float64) / (highest - lowest)).astype(np.float32)
         # The minimum moves to a whole number of steps, so that 0 is exact. Halves round away from 0.
-        steps = (low / scale).astype(np.float64)
+        steps: Array = np.asarray(low / scale, np.float64)
         low = np.where(scale == 0, low, np.trunc(steps + np.copysign(0.5, steps)).astype(np.float32) * scale)
-    intercept = low - np.float32(lowest) * scale
+    intercept: Array = low - np.float32(lowest) * scale
     # An empty range is its minimum throughout, which a zero point can express only with a vanishing scale.
     scale = np.where(scale == 0, np.abs(low) * np.float32(2.0**-60), scale)
     zero_point = np.where(scale == 0, 0, -intercept.astype(np.float64) / scale)

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from tfless.dtypes import DType
+from tfless.formats.fixed_width import FixedWidth
 from tfless.formats.tfjs.manifest import Encoding
 from tfless.storage.source import Source
 from tfless.tensors.pieces import Array, Decoder, Shape
@@ -14,28 +15,25 @@ from tfless.tensors.pieces import Array, Decoder, Shape
 _STEP = 1 << 16  # Elements widened at a time, so that the float64 copy stays in the processor's cache.
 
 
-class Quantized(Decoder):
+class Quantized(FixedWidth):
     def __init__(self, encoding: Encoding) -> None:
         self._encoding = encoding
 
-    def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
+    def decode_stretch(self, stored: Source, dtype: DType, first: int, count: int) -> Array:
         stored_type, scale, minimum = self._encoding
-        codes = np.frombuffer(stored.read(0, stored.size), stored_type.numpy.newbyteorder("<"))
-        result = np.empty(len(codes), dtype.numpy)
+        data = stored.read(first * stored_type.size, count * stored_type.size)
+        codes = np.frombuffer(data, stored_type.numpy.newbyteorder("<"))
         with np.errstate(all="ignore"):
             if stored_type.is_floating:
-                result[:] = codes
-                return result.reshape(shape)
-            for start in range(0, len(codes), _STEP):
+                return codes.astype(dtype.numpy)
+            result = np.empty(count, dtype.numpy)
+            for start in range(0, count, _STEP):
                 # JavaScript computes in float64, and float32 arithmetic would differ in the last bit.
                 values = codes[start : start + _STEP].astype(np.float64)
                 values *= scale
                 values += minimum
                 result[start : start + _STEP] = values if dtype.is_floating else _as_int32(values)
-        return result.reshape(shape)
-
-    def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
-        """Any bits are a value, and the format has checked their number."""
+        return result
 
 
 class Strings(Decoder):
@@ -53,7 +51,7 @@ class Strings(Decoder):
 
 
 def _as_int32(values: Array) -> Array:
-    """As `Math.round` and an Int32Array do it: halves go up, the result wraps, and what is not finite is 0."""
+    """As `Math.round` and an Int32Array do it: halves go up, the result wraps, and NaN and Inf are 0."""
     floor = np.floor(values)
     rounded = np.nan_to_num(floor + (values - floor >= 0.5), posinf=0, neginf=0)
     wrapped: Array = np.fmod(rounded, 2.0**32).astype(np.int64).astype(np.int32)

@@ -1,7 +1,8 @@
 """The JSON file: a model with a `weightsManifest`, or only that.
 
-The manifest is a list of groups, each {"paths": [...], "weights": [{"name", "shape", "dtype"}, ...]}. A weight
-with a "quantization" is stored as its "dtype": float16, or uint8 or uint16 with a "scale" and a "min".
+The manifest is a list of groups, each {"paths": [...], "weights": [{"name", "shape", "dtype"}, ...]}.
+A weight with a "quantization" is stored as its "dtype": float16, or uint8 or uint16 with a "scale"
+and a "min".
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ def read_layers(document: Mapping[str, Any], specs: Mapping[str, Spec]) -> Layer
     """None unless it is a layers model. `specs` has its weights, in the manifest's order."""
     topology = document.get("modelTopology")
     # TF.js writes the config itself, and the converter what Keras's file had around it.
-    config = _optional(topology, "model_config", dict) or topology
+    config: Any = _optional(topology, "model_config", dict) or topology
     if not _optional(config, "class_name", str):
         return None
     from tfless.formats.keras.named import layers_from_config

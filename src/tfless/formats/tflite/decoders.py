@@ -15,27 +15,25 @@ import numpy as np
 
 from tfless.dtypes import DType
 from tfless.errors import DataLossError
+from tfless.formats.fixed_width import FixedWidth
 from tfless.formats.tflite import schema
 from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged
 from tfless.storage.source import Source
 from tfless.tensors.pieces import MAX_RANK, Array, Decoder, Shape
 
 
-class Packed(Decoder):
-    def decode(self, stored: Source, dtype: DType, shape: Shape, verify: bool) -> Array:
+class Packed(FixedWidth):
+    def decode_stretch(self, stored: Source, dtype: DType, first: int, count: int) -> Array:
         bits = schema.PACKED_BITS[dtype.name]
-        step = 8 // bits
-        packed = np.frombuffer(stored.read(0, stored.size), np.uint8)
-        result = np.empty(shape, dtype.numpy)
+        per_byte = 8 // bits
+        start, skipped = divmod(first, per_byte)
+        size = (skipped + count + per_byte - 1) // per_byte
+        packed = np.frombuffer(stored.read(start, size), np.uint8)
         # ml_dtypes keeps such a number in the low bits of a byte, sign and all.
-        elements = result.reshape(-1).view(np.uint8)
-        for place in range(step):
-            target = elements[place::step]
-            np.bitwise_and(packed[: len(target)] >> (place * bits), (1 << bits) - 1, out=target)
-        return result
-
-    def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
-        """Any bits are a value, and the format has checked their number."""
+        elements = np.empty(size * per_byte, np.uint8)
+        for place in range(per_byte):
+            np.bitwise_and(packed >> (place * bits), (1 << bits) - 1, out=elements[place::per_byte])
+        return elements[skipped : skipped + count].view(dtype.numpy)
 
 
 class Strings(Decoder):
@@ -58,7 +56,7 @@ class _Axis(NamedTuple):
 
 
 class Sparse(Decoder):
-    """Each level of `dim_metadata` splits every position so far: into all of an axis, or into listed indices."""
+    """Each level of `dim_metadata` splits every position so far: by a whole axis, or by listed indices."""
 
     def __init__(self, model: Source, sparsity: int) -> None:
         self._model = model
@@ -102,7 +100,7 @@ class Sparse(Decoder):
 def _axes(
     shape: Shape, block_map: Shape, order: Shape, levels: list[schema.DimensionMetadata]
 ) -> list[_Axis]:
-    """The axis of each level. Past the tensor's own, axis `rank + n` runs within a block of `block_map[n]`."""
+    """The axis of each level. Axis `rank + n` runs within a block of `block_map[n]`."""
     rank = len(shape)
     if len(levels) != rank + len(block_map) or sorted(order) != list(range(len(levels))):
         raise _bad_pattern()

@@ -12,7 +12,7 @@ from tfless.errors import Error, ResourceExhaustedError, UnimplementedError
 from tfless.formats.beside import file_beside
 from tfless.formats.tflite import schema
 from tfless.formats.tflite.contents import Constant, Contents
-from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged, past_end
+from tfless.formats.tflite.flatbuffer import Flatbuffer, damaged, past_end, structure_of
 from tfless.formats.tflite.operators import ACCELERATORS, Operators
 from tfless.formats.tflite.roles import bookkeeping, weight_name
 from tfless.storage.location import Location
@@ -43,10 +43,11 @@ class LiteFile(StoredFile):
 
     def __init__(self, location: Location, verify: bool) -> None:
         self._source = location.open()
+        self._structure = structure_of(self._source)
         super().__init__(self._source.name, self._source, verify)
         try:
             with self._explained():
-                self._contents = Contents(self._source)
+                self._contents = Contents(self._structure)
                 self._constants = self._contents.constants
                 self._external = self._external_buffers(location)
                 may_be_compiled = any(code.name in ACCELERATORS for code in self._contents.op_codes)
@@ -61,7 +62,7 @@ class LiteFile(StoredFile):
     def roles(self) -> Roles:
         try:
             with self._explained():
-                keys = bookkeeping(Flatbuffer(self._source), self._contents, self._operators)
+                keys = bookkeeping(Flatbuffer(self._structure), self._contents, self._operators)
         except Error:  # `survey` reports it. In doubt, a tensor is a weight.
             keys = set()
         return Roles(dict.fromkeys(sorted(keys), "bookkeeping"), {})
@@ -82,7 +83,10 @@ class LiteFile(StoredFile):
         from tfless.formats.tflite.scales import read_quantization
 
         with self._explained(name):
-            reader, read_constant = Flatbuffer(self._source), partial(self._read_numbers, constant.subgraph)
+            reader, read_constant = (
+                Flatbuffer(self._structure),
+                partial(self._read_numbers, constant.subgraph),
+            )
             return read_quantization(reader, constant.quantization, spec.shape, read_constant)
 
     def is_widened_to_run(self, name: str) -> bool:
@@ -92,13 +96,13 @@ class LiteFile(StoredFile):
         from tfless.formats.tflite.layers import read_layers
 
         with self._explained():
-            return read_layers(Flatbuffer(self._source), self._contents, self._operators, self.roles)
+            return read_layers(Flatbuffer(self._structure), self._contents, self._operators, self.roles)
 
     def describe(self) -> Description:
         from tfless.formats.tflite.description import describe
 
         with self._explained():
-            return describe(self._source, self._contents, self._operators, self.notes())
+            return describe(self._structure, self._contents, self._operators, self.notes())
 
     def notes(self) -> list[str]:
         if not self._accelerator:
@@ -126,6 +130,10 @@ class LiteFile(StoredFile):
                 if error.tensor is None or not isinstance(error, UnimplementedError):
                     problems[str(error)] = error
         return sorted(self._constants), list(problems.values())
+
+    def close(self) -> None:
+        super().close()
+        self._structure.discard()
 
     def _names(self) -> Iterable[str]:
         if self._accelerator and not self._constants:
@@ -162,7 +170,7 @@ class LiteFile(StoredFile):
             if self._sparse_bytes > max(FREE_SPARSE_BYTES, MAX_SPARSE_EXPANSION * self._contents.size):
                 raise ResourceExhaustedError(
                     f"the model's sparse tensors would take {self._sparse_bytes:,} bytes as dense arrays, "
-                    f"past the limit of {MAX_SPARSE_EXPANSION:,} times the file's size. It is probably damaged."
+                    f"past the limit of {MAX_SPARSE_EXPANSION:,} times the file's size, so it may be damaged."
                 )
         elif size < _dense_size(spec):
             raise damaged(
@@ -193,7 +201,7 @@ class LiteFile(StoredFile):
                 raise UnimplementedError(
                     f"tfless cannot read a sparse {spec.dtype.name} tensor. Leave it out."
                 )
-            return (Piece(source, offset, size, decoder=Sparse(self._source, constant.sparsity)),)
+            return (Piece(source, offset, size, decoder=Sparse(self._structure, constant.sparsity)),)
         if is_packed:
             return (Piece(source, offset, _dense_size(spec), decoder=Packed()),)
         return (Piece(source, offset, size, decoder=Strings()),)
@@ -210,7 +218,7 @@ class LiteFile(StoredFile):
 
     def _external_buffers(self, location: Location) -> dict[int, _Stored | Error]:
         """The buffers that are in other files, by id."""
-        reader, model = Flatbuffer(self._source), self._contents.model
+        reader, model = Flatbuffer(self._structure), self._contents.model
         groups = reader.tables(schema.ExternalBufferGroup, model.external_buffer_groups)
         paths = [reader.text(group.name) for group in groups]
         files = {path: self.add_source(file_beside(location, path).open()) for path in dict.fromkeys(paths)}
@@ -246,13 +254,13 @@ class LiteFile(StoredFile):
         """A fault is kept, or each tensor's `origin` would read up to it again."""
         try:
             with self._explained():
-                return Operators(self._source, self._contents)
+                return Operators(self._structure, self._contents)
         except Error as error:
             return error
 
     @contextmanager
     def _explained(self, tensor: str | None = None) -> Iterator[None]:
-        """For reading the structure, which may be asked for after `close` and must then leave nothing open."""
+        """For reading the structure. That may be asked for after `close`, and must leave nothing open."""
         try:
             yield
         except Error as error:

@@ -2,7 +2,7 @@
 
     file:    uint32 position of the root table, 4 bytes that name the schema, ...
     table:   int32 distance back to its vtable, then its fields in any order
-    vtable:  uint16 own size, uint16 table size, then a uint16 offset into the table for each field; 0 if absent
+    vtable:  uint16 own size, uint16 table size, then each field's uint16 offset in the table; 0 if absent
     vector:  uint32 count, then the elements. A string is a vector of bytes.
 
 A field that holds a table or vector is a uint32 distance forward from the field itself.
@@ -90,13 +90,18 @@ class Columns:
         return Columns(self._kind, [self._tables[index] for index in indexes], self._present)
 
 
+def structure_of(source: Source) -> Source:
+    """For all the passes over one file, so that no part of a remote one is fetched twice."""
+    return source if source.tuning.threads is None else BlockCache(source)
+
+
 class Flatbuffer:
-    """One pass over a file's structure. Not for sharing between threads."""
+    """One pass over a file's structure, which `structure_of` gives. Not for sharing between threads."""
 
     def __init__(self, source: Source) -> None:
         self.size = source.size
-        self._remote = None if source.tuning.threads is None else BlockCache(source)
-        self._source = self._remote or source
+        self._remote = source if isinstance(source, BlockCache) else None
+        self._source = source
         self._page_bits = _REMOTE_PAGE_BITS if self._remote else _LOCAL_PAGE_BITS
         self._pages: dict[int, bytes] = {}
         self._layouts: dict[type, dict[int, _Layout]] = defaultdict(dict)

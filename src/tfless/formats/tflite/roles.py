@@ -45,7 +45,7 @@ def weight_name(use: Use) -> str:
 
 def bookkeeping(reader: Flatbuffer, contents: Contents, operators: Operators) -> set[str]:
     """The constants that are shapes, axes and indices, or the scales of another constant."""
-    found = set()
+    found: set[str] = set()
     for key, constant in contents.constants.items():
         if not isinstance(constant.spec, Spec) or not constant.spec.dtype.is_integer:
             continue
