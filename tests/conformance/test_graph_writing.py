@@ -34,7 +34,9 @@ answer["fields"] = list(fields(SavedModel.DESCRIPTOR, (), set()))
 with v1.Session(graph=tf.Graph()) as session:
     tf.import_graph_def(v1.GraphDef.FromString(open(built, "rb").read()), name="")
     answer["built"] = session.run("y:0", {"x:0": [[1, 2]]}).tolist()
-answer["variables"] = len(tf.saved_model.load(folder, ["serve"]).variables)
+with v1.Session(graph=tf.Graph()) as session:
+    v1.saved_model.load(session, ["serve"], folder)
+    answer["restored"] = session.run("w:0").tolist()
 """
 
 
@@ -46,7 +48,9 @@ def test_tensorflow_finds_each_copy_equal_and_runs_what_was_built(tmp_path, monk
     copies = []
     for source in sources:
         model = graph.load(source)
-        for suffix in ("pb", "pbtxt"):
+        # The judge reads text slowly.
+        is_quick = source.suffix == ".pbtxt" or source.stat().st_size < 250_000
+        for suffix in ("pb", "pbtxt") if is_quick else ("pb",):
             copies.append((model.file.kind, str(source), str(tmp_path / f"{len(copies)}.{suffix}")))
             model.save(copies[-1][2])
     built = ops.Graph("2.4")
@@ -57,7 +61,7 @@ def test_tensorflow_finds_each_copy_equal_and_runs_what_was_built(tmp_path, monk
 
     answer = ask_judge("TF", JUDGE, (copies, str(tmp_path / "built.pb"), str(tmp_path / "model")))
     assert answer["unequal"] == []
-    assert (answer["built"], answer["variables"]) == ([[34.0]], 3)
+    assert (answer["built"], answer["restored"]) == ([[34.0]], [[0, 1, 2], [3, 4, 5]])
     assert len(answer["fields"]) > 250
     for path, name, number in answer["fields"]:
         message = message_class("graph", "SavedModel").DESCRIPTOR
