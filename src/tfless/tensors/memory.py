@@ -16,6 +16,7 @@ from tfless.errors import ResourceExhaustedError
 from tfless.tensors.pieces import Array, Shape
 from tfless.tensors.slabs import pool
 
+PADDING = 48  # Before the bytes in a bytearray, to keep clear of that slow offset.
 _LARGE = 64 << 10
 _PAGE = mmap.PAGESIZE
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")

@@ -22,7 +22,7 @@ from tfless.tensors.checksums import Account, Checked, PendingChecks, mismatch
 from tfless.tensors.crc import crc_function
 from tfless.tensors.direct import byte_view as byte_view
 from tfless.tensors.direct import fill, read_direct
-from tfless.tensors.memory import allocate, scratch
+from tfless.tensors.memory import PADDING, allocate, scratch
 from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Part, Piece, Region, SimplePiece, Spec, whole
 from tfless.tensors.readable import Readable
 from tfless.tensors.regions import Extent, extents, intersect, take
@@ -104,10 +104,11 @@ class _Plan:
                 self._add_part(position, *parts[position])
                 continue
             source, start, crc, spec = simple
-            if spec.nbytes <= limit:
+            size = spec.nbytes
+            if size <= limit:
                 if source is not last_source:
                     last_source, members = source, self._small[_Group(source)]
-                members.append((start, start + spec.nbytes, crc, start, position))
+                members.append((start, start + size, crc, start, position))
                 specs[position] = spec
             elif is_local:
                 self._add_direct(position, simple)
@@ -300,19 +301,24 @@ class _Plan:
     def _read_runs(self, runs: Iterable[tuple[_Group, Run]]) -> None:
         results, specs, encoded, ndarray = self.results, self._specs, self._encoded, np.ndarray
         for group, run in runs:
-            first, data = run.start, self._fetch(run)
+            buffer = bytearray(PADDING + run.end - run.start)
+            data = memoryview(buffer)[PADDING:]
+            self._fetch(run, data)
             if group.account:
                 crc = crc_function(group.is_zip)(data, 0)
                 group.account.parts.append(Checked(run.start, run.end, crc))
             elif self._file.verifies:
                 for start, end, _, _, position in run.failing(data, group.is_zip):
                     raise mismatch(run.source, start, end - start).about(tensor=self._names[position])
+            shift = PADDING - run.start
             for _, _, _, offset, position in run.members:
                 if position in encoded:
-                    results[position] = self._decode(position, data[offset - first :])
+                    results[position] = self._decode(position, data[offset - run.start :])
                 else:
-                    dtype, shape, _ = specs[position]
-                    results[position] = ndarray(shape, dtype.numpy, data, offset - first).copy()
+                    # Slicing a bytearray copies in half the time that NumPy takes.
+                    dtype, shape, size = specs[position]
+                    offset += shift
+                    results[position] = ndarray(shape, dtype.numpy, buffer[offset : offset + size])
 
     def _decode(self, position: int, data: memoryview) -> Array:
         piece, spec = self._encoded[position], self._specs[position]
@@ -323,15 +329,13 @@ class _Plan:
         except Error as error:
             raise error.about(path=piece.source.name, tensor=self._names[position]) from None
 
-    def _fetch(self, run: Run) -> memoryview:
-        data = scratch(run.end - run.start).data
+    def _fetch(self, run: Run, data: memoryview) -> None:
         try:
             run.source.read_into(run.start, data)
         except Error as error:
             reached = run.source.size if isinstance(error, TruncatedError) else 0
-            failed = [position for _, end, _, _, position in run.members if end > reached]
-            raise error.about(tensor=self._names[failed[0] if failed else run.members[-1][-1]]) from None
-        return data
+            positions = [position for _, end, _, _, position in run.members if end > reached]
+            raise error.about(tensor=self._names[positions[0]] if positions else None) from None
 
 
 def _read_extents(source: Source, batch: list[Extent], account: Account | None, swap: int) -> None:

@@ -9,7 +9,7 @@ from itertools import repeat
 from typing import NamedTuple
 
 from tfless.errors import DataLossError, Error
-from tfless.formats.checkpoint.entries import Head, Place, places, usual_head
+from tfless.formats.checkpoint.entries import Head, Place, places, usual_head, usual_heads
 from tfless.formats.checkpoint.header import check_version, to_key
 from tfless.formats.checkpoint.table import REMEMBERED_TABLES, Entries, Table
 from tfless.proto.schema import Message, message_class, parse
@@ -101,7 +101,7 @@ class Index:
     def heads(self) -> Mapping[str, Head | None]:
         if self._parsed.heads is None:
             entries = self.entries()
-            self._parsed.heads = dict(zip(entries, map(usual_head, entries.values()), strict=True))
+            self._parsed.heads = dict(zip(entries, usual_heads(entries.values()), strict=True))
         return self._parsed.heads
 
     def usual(self, name: str) -> tuple[Head | None, Place | None]:
@@ -123,7 +123,7 @@ class Index:
             return None
         entries = list(map(self._parsed.entries.get, names, repeat(b"")))
         known = self._parsed.heads
-        heads = list(map(known.get, names) if known else map(usual_head, entries))
+        heads = list(map(known.get, names)) if known else usual_heads(entries)
         return heads, places(entries, heads)
 
     def _join(self, blocks: Iterable[Entries]) -> dict[str, bytes]:

@@ -8,14 +8,14 @@ Protobuf allows other orders, repeats and unknown fields. Such an entry does not
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import compress
+from itertools import pairwise
 from typing import NamedTuple
 
 from tfless.errors import Error
 from tfless.formats.checkpoint.header import read_spec
-from tfless.formats.checkpoint.table import unmask
+from tfless.formats.checkpoint.table import unmask_all
 from tfless.proto.schema import parse
 from tfless.tensors.pieces import Spec
 
@@ -24,6 +24,7 @@ _HEAD = rb"\x08[\x01-\x7f]\x12[\x00-\x7f](?:\x12[\x02-\x0a]\x08%b)*+(?:\x18%b)?+
 _OFFSET = rb"\x20(?!\x80*+\x00)%b" % _NUMBER  # Not zero.
 _USUAL = re.compile(rb"(%b)(?:%b)?+\x28%b\x35...." % (_HEAD, _OFFSET, _NUMBER), re.DOTALL).fullmatch
 _ZERO_OFFSET = b"\x20\x00"
+_BLANK = b"\x28\x00\x35\0\0\0\0"  # A size and a CRC, to hold the place of an entry that is not usual.
 
 
 class Head(NamedTuple):
@@ -41,6 +42,10 @@ def usual_head(entry: bytes) -> Head | None:
     """None unless this is the usual entry of a tensor of numbers that is not partitioned or empty."""
     match = _USUAL(entry)
     return _read_head(match[1]) if match else None
+
+
+def usual_heads(entries: Iterable[bytes]) -> list[Head | None]:
+    return [_read_head(match[1]) if match else None for match in map(_USUAL, entries)]
 
 
 @lru_cache(maxsize=4096)
@@ -64,18 +69,10 @@ def places(entries: Sequence[bytes], heads: Sequence[Head | None]) -> Iterator[P
     Messages that are joined end to end parse as one, so a schema with the same numbers but repeated fields
     gives a column for each. An offset of zero is not stored at all, so one is put before every entry.
     """
-    joined = _ZERO_OFFSET.join([b"", *compress(entries, heads)])
-    fields = parse("checkpoint", "BundleEntryColumns", joined)
-    offsets: list[int] = []
-    for offset in fields.offset[:]:
-        if offset:
-            offsets[-1] = offset
-        else:
-            offsets.append(0)
-    rows = zip(offsets, fields.size[:], fields.crc32c[:], strict=True)
-    for head in heads:
-        if head is None:
-            yield None
-        else:
-            offset, size, masked_crc = next(rows)
-            yield (offset, unmask(masked_crc)) if size == head.spec.nbytes else None
+    rows = [entry if head else _BLANK for entry, head in zip(entries, heads, strict=True)]
+    fields = parse("checkpoint", "BundleEntryColumns", _ZERO_OFFSET.join([b"", *rows, b""]))
+    # After each of those zeros comes the entry's offset, or the next zero.
+    offsets = [after for marker, after in pairwise(fields.offset[:]) if not marker]
+    columns = zip(heads, offsets, fields.size[:], unmask_all(fields.crc32c[:]), strict=True)
+    for head, offset, size, crc in columns:
+        yield (offset, crc) if head and size == head.spec.nbytes else None

@@ -57,6 +57,11 @@ def unmask(masked: int) -> int:
     return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
 
 
+def unmask_all(masked: Sequence[int]) -> list[int]:
+    """The same without a call for each. Two copies side by side make a shift a rotation."""
+    return [(((it - _MASK_DELTA) & 0xFFFFFFFF) * 0x100000001 >> 17) & 0xFFFFFFFF for it in masked]
+
+
 def is_table(source: Source) -> bool:
     return source.size >= FOOTER_SIZE and source.read(source.size - len(MAGIC), len(MAGIC)) == MAGIC
 
