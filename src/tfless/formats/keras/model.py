@@ -60,7 +60,7 @@ class Model:
     version: str = ""  # In full, where the file has it.
     optimizer: str = ""  # Its class, likewise.
     variables: dict[str, str] = field(default_factory=dict)  # Names to use as they are, by key.
-    transient: set[str] = field(default_factory=set)  # Keys that are no weights to Keras: an RNN's state.
+    transient: set[str] = field(default_factory=set)  # No weights to Keras: an RNN's state, say.
 
     def labels(self) -> dict[str, Label]:
         """Variables are named as by Keras in a functional model: `layer/weight`, whatever model holds it.

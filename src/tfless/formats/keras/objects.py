@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ from tfless.formats.keras import classes
 from tfless.formats.keras.config import described, name_inner_layers, number_members
 from tfless.formats.keras.containers import parse_json
 from tfless.formats.keras.model import Layers, Model, Node, require_depth
-from tfless.formats.keras.saved_model import MODEL_MARKS, Record, SavedModel, is_saved_model
+from tfless.formats.keras.saved_model import METRIC_MARK, MODEL_MARKS, Record, SavedModel, is_saved_model
 from tfless.proto.schema import Message
 from tfless.storage.location import Location
 from tfless.tensors.checksums import require_damage
@@ -121,7 +121,14 @@ class _Reader:
             model.version = classes.as_text(entry.get("keras_version"))
             model.optimizer = classes.as_text(optimizer.get("class_name")).rpartition(">")[2]
         else:
+            for layer in root.children:
+                layer.step = None  # Even an attribute's name is no path, without the classes below it.
             _judge_order(root, self._file, self._trained_keys())
+        if top:  # A training loop keeps its step and its metrics beside the model.
+            beside = [
+                it for child in self._children[0].values() for it in (child, *self._children[child].values())
+            ]
+            self._leave_out(it for it in beside if it in self._variables and not self._shape(it))
         return model
 
     def _top(self) -> int | None:
@@ -140,12 +147,15 @@ class _Reader:
         """Whether it is an object with weights below it, and no optimizer."""
         numbers, seen = [start], {0, start}
         for number in numbers:
-            if self._weight_key(number) and number != start:
+            if self._weight_key(number) and number != start and self._shape(number):
                 return True
             fresh = set(self._children[number].values()) - seen
             numbers += fresh
             seen |= fresh
         return False
+
+    def _shape(self, number: int) -> Shape:
+        return self._file.spec(self._variables[number][0]).shape
 
     def _weight_key(self, number: int) -> str | None:
         key = self._variables[number][0] if number in self._variables else None
@@ -209,9 +219,11 @@ class _Reader:
             members = self._children[child]
             if child in self._variables:
                 if attribute in _TRANSIENT:
-                    self._transient.add(self._variables[child][0])
+                    self._leave_out([child])
                 elif self._weight_key(child):
                     own.append(child)
+            elif self._is_metric(child):
+                self._leave_out(members.values())
             elif child in self._records or (not self._records and members and "0" not in members):
                 yield _Held(attribute, lists, self._layer(child, name, ancestors))
             else:
@@ -222,6 +234,14 @@ class _Reader:
                     for step, member in reversed(list(members.items()))
                     if step not in _ADDED
                 ]
+
+    def _is_metric(self, number: int) -> bool:
+        if number in self._records:
+            return self._records[number].identifier == METRIC_MARK
+        return self._children[number].keys() - _ADDED == {"total", "count"}
+
+    def _leave_out(self, numbers: Iterable[int]) -> None:
+        self._transient.update(self._variables[number][0] for number in numbers if number in self._variables)
 
     def _add_weights(self, node: Node, own: list[int]) -> None:
         names = [self._variables[number][1].rpartition("/")[2] for number in own]

@@ -33,7 +33,6 @@ _ROUNDS = {
     "Adam": _ADAM,
     "AdamW": _ADAM,
     "Adamax": [_Round(("momentum", "norm"), ("m", "u"))],
-    "Nadam": _ADAM[:1],
     "SGD": [_Round(("momentum",), ("m",))],
     "Lion": [_Round(("momentum",), ("m",))],
     "Adagrad": [_Round(("accumulator",), ("accumulator",))],
@@ -69,8 +68,8 @@ class State:
             readings = [rest.partition("/")[::2], rest.rpartition("/")[::-2]]
             found = [(slot, by_path[name]) for slot, name in readings if name in by_path]
             for words in range(1, _MOST_SLOT_WORDS + 1):
-                name, *slot_words = rest.rsplit("_", words)
-                if name in flat and "/" not in rest:
+                name, *slot_words = rest.rpartition("/")[2].rsplit("_", words)
+                if name in flat and slot_words:
                     found.append(("_".join(slot_words), flat[name]))
             if found and self._specs[key].shape == self._specs[found[0][1]].shape:
                 self._pair(key, *found[0], optimizer)
@@ -100,9 +99,11 @@ class State:
         width = sum(map(len, rounds))
         if weights is not None:
             expected = [(name, weight) for names in rounds for weight in weights for name in names]
-            if kind not in _ROUNDS or len(expected) != len(keys):
-                has_averages = config.get("use_ema") and (kind not in _ROUNDS or len(keys) == len(weights))
-                expected = expected[: len(weights)] if has_averages else []
+            if kind not in _ROUNDS:  # The averages come first, but the slots cannot confirm their number.
+                is_certain = all(it.kind in classes.SLOTS for it in self._model.root.walk() if it.weights)
+                expected = expected[: len(weights)] if config.get("use_ema") and is_certain else []
+            elif len(expected) != len(keys):
+                expected = []
             if expected and self._shapes(keys[: len(expected)]) == self._shapes([it for _, it in expected]):
                 for key, (slot, weight) in zip(keys, expected, strict=False):
                     self._pair(key, slot, weight, optimizer)

@@ -54,9 +54,13 @@ def numbered_plan(model: Model) -> Plan:
         pending += [
             (child, f"{path}{child.step}/", prefix + child.name) for child in _as_visited(holders)[::-1]
         ]
-    _refuse(
-        doubts, "in a .weights.h5 file", "Try a .h5 file, which Keras 3's load_weights matches by position."
-    )
+    if model.generation == 1:
+        advice = "Load the model in Keras 2, which converts Keras 1's weights, and save it again."
+    else:
+        advice = (
+            "Convert the model's SavedModel; or write a .h5 file, which load_weights matches by position."
+        )
+    _refuse(doubts, "in a .weights.h5 file", advice)
     return plan
 
 

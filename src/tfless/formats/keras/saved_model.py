@@ -18,6 +18,7 @@ from tfless.storage.location import Location
 from tfless.storage.source import BytesSource, Source
 
 MODEL_MARKS = ("_tf_keras_model", "_tf_keras_network", "_tf_keras_sequential")
+METRIC_MARK = "_tf_keras_metric"
 _LAYER_MARKS = (*MODEL_MARKS, "_tf_keras_layer", "_tf_keras_rnn_layer", "_tf_keras_input_layer")
 
 
@@ -38,7 +39,7 @@ class SavedModel:
 
     @cached_property
     def records(self) -> dict[int, Record]:
-        """Keras's layers, by node."""
+        """Keras's layers and metrics, by node."""
         if self._folder is None:
             return {}
         metadata = self._folder / "keras_metadata.pb"
@@ -49,7 +50,8 @@ class SavedModel:
         else:
             users = (node.user_object for node in self._objects)
             records = {number: Record(it.identifier, it.metadata) for number, it in enumerate(users)}
-        return {number: it for number, it in records.items() if it.identifier in _LAYER_MARKS and it.metadata}
+        marks = (*_LAYER_MARKS, METRIC_MARK)
+        return {number: it for number, it in records.items() if it.identifier in marks and it.metadata}
 
     def is_trainable(self, number: int) -> bool:
         return number >= len(self._objects) or bool(self._objects[number].variable.trainable)

@@ -205,6 +205,8 @@ class KerasWriter(FileWriter):
                 f"Left out {counted(len(state), 'tensor')} of the optimizer: Keras takes its state only "
                 "whole, and in the layout that it was saved in."
             )
+        if counters := [name for name in rest if name in transient]:
+            self._notes.append(f"Left out state that is no weight of the model: {some(counters)}.")
         if rest:
             self._notes[:0] = tensors.notes()
             self.tensors = DerivedFile(tensors.path, {name: borrowed(tensors, name) for name in written})
