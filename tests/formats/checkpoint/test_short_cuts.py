@@ -22,6 +22,7 @@ UNKNOWN = [b"\x78\x05", b"\xf2\x01\x02\x08\x01", b"\xfd\x01abcd", b"\xf9\x01abcd
 def index_size(request, monkeypatch):
     if request.param == "large index":
         monkeypatch.setattr("tfless.formats.checkpoint.table.MAX_REMEMBERED_BYTES", 0)
+        monkeypatch.setattr("tfless.formats.checkpoint.entries._WORTH_NUMPY", 0)
 
 
 def fields_of(message):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tfless.errors import Error
 from tfless.formats.checkpoint.header import read_spec
-from tfless.formats.checkpoint.table import unmask_all
+from tfless.formats.checkpoint.table import unmask
 from tfless.proto.schema import parse
 from tfless.tensors.pieces import Spec
 
@@ -23,6 +23,7 @@ _NUMBER = rb"[\x80-\xff]{0,8}+[\x00-\x7f]"  # Too short to be negative.
 _HEAD = rb"\x08[\x01-\x7f]\x12[\x00-\x7f](?:\x12[\x02-\x0a]\x08%b)*+(?:\x18%b)?+" % (_NUMBER, _NUMBER)
 _OFFSET = rb"\x20(?!\x80*+\x00)%b" % _NUMBER  # Not zero.
 _USUAL = re.compile(rb"(%b)(?:%b)?+\x28%b\x35...." % (_HEAD, _OFFSET, _NUMBER), re.DOTALL).fullmatch
+_WORTH_NUMPY = 2000
 _ZERO_OFFSET = b"\x20\x00"
 _BLANK = b"\x28\x00\x35\0\0\0\0"  # A size and a CRC, to hold the place of an entry that is not usual.
 
@@ -73,6 +74,15 @@ def places(entries: Sequence[bytes], heads: Sequence[Head | None]) -> Iterator[P
     fields = parse("checkpoint", "BundleEntryColumns", _ZERO_OFFSET.join([b"", *rows, b""]))
     # After each of those zeros comes the entry's offset, or the next zero.
     offsets = [after for marker, after in pairwise(fields.offset[:]) if not marker]
-    columns = zip(heads, offsets, fields.size[:], unmask_all(fields.crc32c[:]), strict=True)
+    columns = zip(heads, offsets, fields.size[:], _unmasked(fields.crc32c), strict=True)
     for head, offset, size, crc in columns:
         yield (offset, crc) if head and size == head.spec.nbytes else None
+
+
+def _unmasked(crcs: Sequence[int]) -> list[int]:
+    if len(crcs) < _WORTH_NUMPY:
+        return list(map(unmask, crcs[:]))
+    import numpy as np
+
+    unmasked: list[int] = unmask(np.array(crcs, np.int64)).tolist()
+    return unmasked

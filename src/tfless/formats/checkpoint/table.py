@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 from operator import lt
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tfless.errors import ChecksumError, DataLossError, Error, ResourceExhaustedError, TruncatedError
 from tfless.formats.foreign import identify
@@ -26,7 +26,9 @@ from tfless.proto.wire import Scanner, read_varint
 from tfless.storage.source import BytesSource, Source, Window
 from tfless.tensors.checksums import mismatch
 from tfless.tensors.crc import crc32c
-from tfless.tensors.pieces import Span
+from tfless.tensors.pieces import Array, Span
+
+Number = TypeVar("Number", int, Array)
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_SIZE = 48
@@ -52,14 +54,9 @@ def mask(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def unmask(masked: int) -> int:
-    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
-    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
-
-
-def unmask_all(masked: Sequence[int]) -> list[int]:
-    """The same without a call for each. Two copies side by side make a shift a rotation."""
-    return [(((it - _MASK_DELTA) & 0xFFFFFFFF) * 0x100000001 >> 17) & 0xFFFFFFFF for it in masked]
+def unmask(masked: Number) -> Number:
+    rotated: Number = (masked - _MASK_DELTA) & 0xFFFFFFFF
+    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF  # type: ignore[no-any-return, unused-ignore]
 
 
 def is_table(source: Source) -> bool:
