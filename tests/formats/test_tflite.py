@@ -256,6 +256,12 @@ def test_a_cut_file_is_an_error(saved):
             tfless.load(saved(data[:size]))
 
 
+def test_cut_attachments_are_damage_that_spares_the_weights(saved):
+    path = saved((MODELS / "cnn_int8.tflite").read_bytes()[:-90])
+    assert "attached" in str(tfless.verify(path).problems[0])
+    assert lists(path) == lists(MODELS / "cnn_int8.tflite")
+
+
 @pytest.mark.parametrize("name", ["sparse", "cnn_int8"])
 def test_a_flipped_bit_raises_nothing_but_our_errors(saved, name):
     data = (MODELS / f"{name}.tflite").read_bytes()

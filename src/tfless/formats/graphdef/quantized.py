@@ -116,7 +116,7 @@ def _quantization(constants: TensorFile, name: str, reading: Reading) -> Quantiz
     limits = np.iinfo(dtype.numpy)
     with np.errstate(all="ignore"):
         if reading.mode == "SCALED":
-            scale = high / np.float32(limits.max)
+            scale: Array = high / np.float32(limits.max)
             if limits.min:
                 scale = np.maximum(low / np.float32(limits.min + reading.narrow_range), scale)
             arrays = [scale, np.zeros(len(scale), np.int64)]
@@ -134,7 +134,7 @@ def _affine(low: Array, high: Array, lowest: int, highest: int, mode: str) -> li
     else:
         scale = ((high - low).astype(np.float64) / (highest - lowest)).astype(np.float32)
         # The minimum moves to a whole number of steps, so that 0 is exact. Halves round away from 0.
-        steps: Array = np.asarray(low / scale, np.float64)
+        steps = np.asarray(low / scale, np.float64)
         low = np.where(scale == 0, low, np.trunc(steps + np.copysign(0.5, steps)).astype(np.float32) * scale)
     intercept: Array = low - np.float32(lowest) * scale
     # An empty range is its minimum throughout, which a zero point can express only with a vanishing scale.

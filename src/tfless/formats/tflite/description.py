@@ -20,6 +20,8 @@ from tfless.tensors.units import byte_size, counted
 
 _FLEX = "Flex"  # Before the name of a TensorFlow op, which the Flex delegate runs.
 _VERSION_BYTES = 64
+_LAST_TABLE_BYTES = 128
+_ZIP_START = b"PK\x03\x04"
 _ZIP_END = b"PK\x05\x06"
 _ZIP_END_BYTES = 22
 
@@ -36,6 +38,8 @@ def describe(source: Source, contents: Contents, operators: Operators, notes: li
         entry["versions"].append(code.version)
     custom = sorted({code.name for code in counts if code.is_custom})
     metadata = model.metadata()
+    # Writers store the op codes last.
+    last_table = max(model.reader.links(contents.model.operator_codes), default=0)
     facts = {
         "description": model.reader.text(contents.model.description),
         "min_runtime_version": model.runtime_version(metadata),
@@ -46,7 +50,7 @@ def describe(source: Source, contents: Contents, operators: Operators, notes: li
         "custom_ops": [name for name in custom if not name.startswith(_FLEX)],
         "flex_ops": [name for name in custom if name.startswith(_FLEX)],
         "metadata": {name: size for name, (_, size) in metadata.items()},
-        "attached_files": _attached_files(source),
+        "attached_files": _attached_files(source, last_table),
     }
     return Description(facts, [*notes, *_lines(facts)])
 
@@ -123,14 +127,19 @@ class _Model:
         }
 
 
-def _attached_files(source: Source) -> dict[str, int]:
-    """Labels and vocabularies come in a zip that is appended to the model, with no comment after it."""
-    if source.size < _ZIP_END_BYTES or source.read(source.size - _ZIP_END_BYTES, 4) != _ZIP_END:
+def _attached_files(source: Source, last_table: int) -> dict[str, int]:
+    """Labels and vocabularies come in a zip that is appended to the model. A cut one has no end."""
+    after_model = source.read(last_table, min(_LAST_TABLE_BYTES, source.size - last_table))
+    end = source.read(max(0, source.size - _ZIP_END_BYTES), len(_ZIP_END))
+    if end != _ZIP_END and _ZIP_START not in after_model:
         return {}
     try:
         return {member.name: member.size for member in Zip(source).members}
     except DataLossError:
-        raise damaged("the zip of attached files at its end cannot be read") from None
+        raise DataLossError(
+            "the files that are attached to the model, such as its labels, are truncated or damaged. The "
+            "weights can still be read; for the rest, fetch the file again."
+        ) from None
 
 
 def _lines(facts: Facts) -> Iterator[str]:
