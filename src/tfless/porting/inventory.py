@@ -13,7 +13,7 @@ from tfless.errors import Error, NotFoundError
 from tfless.locate import find_graph
 from tfless.porting.graph_uses import Use, find_uses
 from tfless.porting.names import natural_order
-from tfless.porting.vocabulary import LEAVES, TF1_LSTM, split_affix
+from tfless.porting.vocabulary import LEAVES, split_affix
 from tfless.tensors.file import Label, TensorFile
 from tfless.tensors.layers import Layer
 from tfless.tensors.pieces import Spec
@@ -27,6 +27,7 @@ _UNNAMED_PATH = re.compile(
 )
 _VARIABLE_LIST = re.compile(r"_?(?:\w+_)?variables")
 _UNNAMED_TENSOR = re.compile(r"ReadVariableOp|(?:^|/)(?:resource|unknown|Const|Variable)(?:_\d+)?(?:@|$)")
+_FILLER = re.compile(r"(?:zeros|ones)(?:_like)?(?:_\d+)?(?:@.*)?")
 _NOT_WEIGHTS = re.compile(r"seed_generator|(?:^|/)_?(?:compile_)?metrics/|(?:^|/)_loss_tracker/")
 
 
@@ -57,13 +58,13 @@ def take_inventory(file: TensorFile) -> Inventory:
     original, original_keys = file.provenance()
     keys = {old: key for key, old in original_keys.items() if key in specs}
     layers = list(file.layers() or _follow_edit(original.layers(), keys))
-    recorded = list(_recorded_weights(layers, specs, original_keys))
-    known = {weight.key for weight in recorded}
     labels = {key: label for key, label in file.labels().items() if original_keys.get(key) == key}
-    rest = _named_weights({key: spec for key, spec in specs.items() if key not in known}, labels)
-    is_ordered = bool(recorded) or any(_UNNAMED_PATH.search("/".join(it.path)) for it in labels.values())
+    weights = list(_recorded_weights(layers, specs, original_keys, labels))
+    is_ordered = bool(weights) or any(_UNNAMED_PATH.search("/".join(it.path)) for it in labels.values())
+    recorded = {key for layer in layers for key in layer.weights.values()}
+    weights += _named_weights({key: spec for key, spec in specs.items() if key not in recorded}, labels)
     notes = []
-    if rest and not recorded and original.format in _WITH_GRAPH and original.location:
+    if original.format in _WITH_GRAPH and not any(layer.config for layer in layers):
         try:
             uses = _read_uses(original, keys)
         except NotFoundError:
@@ -71,9 +72,8 @@ def take_inventory(file: TensorFile) -> Inventory:
         except Error as error:
             uses = []
             notes.append(f"The graph could not be read, so kinds and settings are unchecked: {error}")
-        rest = _follow_graph(rest, uses, original.format == _FROZEN)
+        weights = _follow_graph(weights, uses, original.format == _FROZEN)
         is_ordered = is_ordered or bool(uses)
-    weights = recorded + rest
     ignored = file.specs().keys() - {weight.key for weight in weights}
     return Inventory(weights, is_ordered, layers, sorted(ignored), notes)
 
@@ -84,15 +84,25 @@ def _follow_edit(layers: Collection[Layer], keys: Mapping[str, str]) -> Iterator
 
 
 def _recorded_weights(
-    layers: list[Layer], specs: Mapping[str, Spec], original_keys: Mapping[str, str]
+    layers: list[Layer],
+    specs: Mapping[str, Spec],
+    original_keys: Mapping[str, str],
+    labels: Mapping[str, Label],
 ) -> Iterator[Weight]:
     for layer in layers:
         for leaf, key in layer.weights.items():
             if key not in specs or _NOT_WEIGHTS.search(leaf):
                 continue
             scopes = [layer.name]
-            if original_keys.get(key, key) != key and key.endswith(f"/{leaf}"):  # An edit renamed it.
+            original_key = original_keys.get(key, key)
+            if original_key != key and key.endswith(f"/{leaf}"):  # An edit renamed it.
                 scopes = [key.removesuffix(f"/{leaf}")]
+            elif key in labels and "/.ATTRIBUTES/" in key:  # An object path has the names of attributes.
+                path = "/".join(labels[key].path[: -1 - leaf.count("/")])
+                if path and not _UNNAMED_PATH.search(path) and path != layer.name:
+                    scopes.append(path)
+            if leaf == "kernel" and not layer.kind and "/depthwise_kernel" in original_key:
+                leaf = "depthwise_kernel"
             yield Weight(key, specs[key], scopes, leaf, layer.kind, layer.config)
 
 
@@ -111,8 +121,10 @@ def _named_weights(specs: Mapping[str, Spec], labels: Mapping[str, Label]) -> li
             _use_variable_name(weight, labels[key], owners)
         if is_keras_3 and leaf == "kernel" and len(weight.spec.shape) > 2:
             weight.kind = "DepthwiseOrTranspose"  # Keras 3's ordinary convolution calls it _kernel.
-        if TF1_LSTM.search(scope):
-            weight.config = {"forget_bias": 0.0} if "cudnn_compatible" in scope else {}
+        elif leaf == "_kernel" and len(weight.spec.shape) > 3:
+            weight.kind = "conv"
+        if "cudnn_compatible_lstm" in scope:
+            weight.config = {"forget_bias": 0.0}
         if not _NOT_WEIGHTS.search(paths[key]) and not _NOT_WEIGHTS.search(weight.name):
             weights.append(weight)
     _pair_affixes(weights)
@@ -166,8 +178,10 @@ def _pair_affixes(weights: list[Weight]) -> None:
 
 def _read_uses(original: TensorFile, keys: Mapping[str, str]) -> list[Use]:
     is_frozen = original.format == _FROZEN
+    if original.location is None:
+        return []
     place = find_graph(original.location)
-    if place.canonical() == original.location.canonical() and not is_frozen:  # type: ignore[union-attr]
+    if place.canonical() == original.location.canonical() and not is_frozen:
         return []  # A V1 checkpoint with no graph beside it.
     shapes = {old: original.spec(old).shape for old in keys if original.spec(old).dtype.is_floating}
     uses = find_uses(graph.load(place), shapes, is_frozen)
@@ -175,31 +189,40 @@ def _read_uses(original: TensorFile, keys: Mapping[str, str]) -> list[Use]:
 
 
 def _follow_graph(weights: list[Weight], uses: list[Use], is_frozen: bool) -> list[Weight]:
+    """The weights in the graph's order. Those that one op uses become one layer."""
     rest = {weight.key: weight for weight in weights}
     ordered = []
-    scopes: set[str] = set()
+    taken: set[str] = set()
     for use in uses:
         members = {leaf: rest.pop(key) for leaf, key in use.keys.items() if key in rest}
         if not members:
             continue
-        named = next((weight for weight in members.values() if weight.leaf in LEAVES), None)
-        first = next(iter(members.values()))
-        if named and (named is first or use.kind in ("batch_norm", "")):
-            names = named.scopes
-        elif _UNNAMED_TENSOR.search(first.name) and use.scope and use.scope not in scopes:
-            names = [use.scope]
-        else:
-            names = [f"{scope}/{first.leaf}".lstrip("/") for scope in first.scopes]
-        scopes.add(names[0])
+        if any("/" in weight.leaf for weight in members.values()):  # Part of a layer that the file records.
+            ordered += members.values()
+            continue
+        scopes = _layer_names(use, list(members.values()), taken)
+        taken.add(scopes[0])
         for leaf, weight in members.items():
-            # A name such as recurrent_kernel says more than the op does.
-            leaf = weight.leaf if weight.leaf in LEAVES and weight.scopes == names else leaf
+            if weight.leaf in LEAVES and weight.scopes == scopes:
+                leaf = weight.leaf  # A name such as recurrent_kernel says more than the op does.
             config = {**weight.config, **use.config}
-            ordered.append(replace(weight, scopes=names, leaf=leaf, kind=use.kind, config=config))
-    for weight in rest.values():
-        dtype, shape, nbytes = weight.spec
-        if not is_frozen or (
-            dtype.is_floating and shape and nbytes
-        ):  # The rest are axes, shapes and factors.
-            ordered.append(weight)
-    return ordered
+            ordered.append(replace(weight, scopes=scopes, leaf=leaf, kind=use.kind, config=config))
+    return ordered + [weight for weight in rest.values() if not is_frozen or _may_be_weight(weight)]
+
+
+def _layer_names(use: Use, members: list[Weight], taken: Collection[str]) -> list[str]:
+    """The scope of its weights, if they have known names; else of its op, if they have none; else a weight's."""
+    main = members[0]
+    is_norm = use.kind in ("batch_norm", "")
+    for weight in members if is_norm else [main]:
+        if weight.leaf in LEAVES:
+            return weight.scopes
+    if _UNNAMED_TENSOR.search(main.name) and use.scope and use.scope not in taken:
+        return [use.scope]
+    return [f"{scope}/{main.leaf}".lstrip("/") for scope in main.scopes]
+
+
+def _may_be_weight(constant: Weight) -> bool:
+    """A graph's other constants are axes, shapes, factors and initial states."""
+    dtype, shape, nbytes = constant.spec
+    return dtype.is_floating and bool(shape) and nbytes > 0 and not _FILLER.fullmatch(constant.leaf)

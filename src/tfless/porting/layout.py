@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 
+from tfless.dtypes import DType
 from tfless.errors import InvalidArgumentError, InvalidTypeError
 from tfless.porting import recurrent, vocabulary
 from tfless.porting.fitting import apply_rule
 from tfless.porting.inventory import Weight, take_inventory
-from tfless.porting.layers import RECURRENT, SourceLayer, Target
+from tfless.porting.layers import KINDS, RECURRENT, SourceLayer, Target
 from tfless.porting.renaming import matching
 from tfless.porting.report import PortError
 from tfless.porting.rules import BUILT_IN, PLAIN, require_kind
 from tfless.porting.sources import join_attention, list_layers
-from tfless.porting.values import Misfit, Value, as_permutation
-from tfless.tensors.derived import Derived, Input
+from tfless.porting.values import Constant, Misfit, Stored, Value, as_permutation
+from tfless.tensors.derived import Derived, Input, borrowed
 from tfless.tensors.file import TensorFile
 from tfless.tensors.pieces import Array, Region, make_spec
 from tfless.tensors.units import some
@@ -65,6 +67,7 @@ def relayout(
             tensors[name] = _derive(value, values, layer)
     if doubtful:
         name, options = next(iter(doubtful.items()))
+        options.sort(key=KINDS.index)
         raise PortError(
             f"the file does not say what kind of layer {some(doubtful)} is, and the layout depends on it. "
             f"{name!r} could be {' or '.join(options)}. Say which with --kind PATTERN KIND, as in "
@@ -102,43 +105,67 @@ def _choices(layer: SourceLayer, layout: str, said: str | None) -> dict[str, dic
         readings.setdefault(said, {"kernel": readings["embedding"]["embeddings"]})
     choices = {}
     failure = Misfit("it is of no known kind")
-    for kind in [said] if said in readings else _likely_kinds(layer):
+    kinds = [said] if said in readings else _likely_kinds(layer)
+    for kind in kinds:
         rule = next((rule for rule in BUILT_IN[layout].values() if kind in rule.converters), PLAIN)
         try:
             found = apply_rule(rule.converters[kind], readings[kind], layer, Target(layer.name, rule))
         except Misfit as misfit:
             failure = misfit
+            choices[kind] = {}  # It is still in doubt.
         else:
-            choices[kind] = {_full_name(layer, kind, name, layout): value for name, value in found.items()}
-    if not choices:
+            choices[kind] = {
+                _full_name(layer, kind, name, layout): value
+                for name, value in found.items()
+                if _is_wanted(name, value, kind, layout)
+            }
+    if not any(choices.values()):
         raise failure
     return choices
 
 
 def _likely_kinds(layer: SourceLayer) -> list[str]:
-    """Where neither a config nor a graph tells, the shapes and then the layer's name may."""
-    kinds = list(layer.readings)
-    if "plain" in kinds and len(kinds) > 1 and next(iter(layer.tensors.values())).ndim == 2:
-        kinds.remove("plain")
-    if "embedding" in kinds and vocabulary.EMBEDDING.search(layer.name.rpartition("/")[2]):
+    """Where neither a config nor a graph tells, the layer's name and shapes may."""
+    kinds, name = list(layer.readings), layer.name.rpartition("/")[2]
+    if "embedding" in kinds and vocabulary.EMBEDDING.search(name):
         return ["embedding"]
-    if "dense" in kinds and vocabulary.DENSE.search(layer.name.rpartition("/")[2]):
+    if "dense" in kinds and vocabulary.DENSE.search(name):
         return ["dense"]
-    if "rms_norm" in kinds:
-        return ["rms_norm"] if "rms" in layer.name.lower() or len(kinds) == 1 else ["layer_norm"]
-    if "depthwise" not in kinds or len(kinds) == 1 or "plain" in kinds:
-        return kinds
+    if "layer_norm" in kinds:  # The other norms that it may be have the same layout.
+        return ["layer_norm"]
+    if "plain" in kinds:
+        return ["plain"] if "prelu" in kinds else kinds
+    if "depthwise" in kinds and len(kinds) > 1:
+        return _likely_convolutions(layer, name)
+    return kinds
+
+
+def _likely_convolutions(layer: SourceLayer, name: str) -> list[str]:
     weights = layer.readings["depthwise"]
-    *_, channels, multiplier = weights["kernel"].shape
-    biases = weights["bias"].shape[-1] if "bias" in weights and weights["bias"].shape else None
-    outputs = {"conv": multiplier, "conv_transpose": channels, "depthwise": channels * multiplier}
-    kinds = [kind for kind in kinds if kind not in outputs or biases in (None, outputs[kind])]
+    first, *_, inputs, outputs = weights["kernel"].shape
+    bias = weights.get("bias")
+    if "dense" in layer.readings and not vocabulary.CONVOLUTION.search(name):
+        # Only GPT-2's kernel, [1, in, out], and one whose bias shows its heads are surely dense.
+        is_sure = bias is not None and (first == 1 or bias.ndim > 1)
+        return ["dense"] if is_sure else ["conv", "dense"]
+    widths = {"conv": outputs, "conv_transpose": inputs, "depthwise": inputs * outputs}
+    kinds = [kind for kind in widths if kind in layer.readings]
+    if bias is not None:
+        kinds = [kind for kind in kinds if math.prod(bias.shape) == widths[kind]]
     if "depthwise" in kinds and vocabulary.DEPTHWISE.search(layer.name):
         return ["depthwise"]
-    if "transpose" in layer.name.lower() or ("conv" in kinds and multiplier > 1):
-        # Keras 2, slim and TF1 give a depthwise kernel a name of its own.
-        kinds = [kind for kind in kinds if kind != "depthwise"]
-    return ["dense"] if "dense" in kinds and "conv" not in layer.name.lower() else kinds
+    # Keras 2, slim and TF1 give a depthwise kernel a name of its own; one with another name ends in 1.
+    is_ordinary = "conv" in kinds and (outputs > 1 or vocabulary.DEFAULT_CONVOLUTION.fullmatch(name))
+    if is_ordinary or "transpose" in name.lower():
+        return [kind for kind in kinds if kind != "depthwise"]
+    return kinds
+
+
+def _is_wanted(name: str, value: Value, kind: str, layout: str) -> bool:
+    """Flax's norms can do without a scale or a bias. Of PyTorch's, a LayerNorm can do without a bias."""
+    if not isinstance(value, Constant):
+        return True
+    return layout == "torch" and (kind, name) != ("layer_norm", "bias")
 
 
 def _dotted(*steps: str) -> str:
@@ -163,20 +190,19 @@ def _derive(value: Value, file: TensorFile, layer: SourceLayer) -> Derived:
     keys = value.stored_keys()
     dtype = file.spec((keys or layer.stored_keys())[0]).dtype
     inputs = [Input(file, key) for key in keys]
+    if isinstance(value, Stored):
+        return borrowed(file, value.key)
     permutation = as_permutation(value)
-    if permutation and not permutation[1]:
-        return Derived(file.spec(keys[0]), inputs, partial(_compute, value, dtype.numpy))
     regions = partial(_stored_region, permutation[1]) if permutation else None
-    spec = make_spec(dtype, value.shape, file.spec(keys[0]).nbytes if dtype.is_object else 0)
-    return Derived(spec, inputs, partial(_compute, value, dtype.numpy), regions)
+    return Derived(make_spec(dtype, value.shape), inputs, partial(_compute, value, dtype), regions)
 
 
-def _compute(value: Value, dtype: object, *arrays: Array) -> Array:
+def _compute(value: Value, dtype: DType, *arrays: Array) -> Array:
     try:
         array = value.compute(dict(zip(value.stored_keys(), arrays, strict=True)))
     except Misfit as misfit:
         raise PortError(f"{misfit.reason}.") from None
-    return array.astype(dtype, copy=False)  # type: ignore[call-overload,no-any-return]
+    return array.astype(dtype.numpy, copy=False)
 
 
 def _stored_region(axes: tuple[int, ...], region: Region) -> list[Region | None]:

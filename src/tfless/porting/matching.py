@@ -162,6 +162,7 @@ class Matching:
         if not any(target.rule is PLAIN for target in self.targets):
             return
         owners: dict[SourceLayer, SourceLayer] = {}
+        singles = defaultdict(list)
         for source in self.sources:
             if "plain" in source.readings or source.obstacle:
                 continue
@@ -172,6 +173,7 @@ class Matching:
                 if leaf == "embeddings":
                     single.names = [*single.names, *source.names]
                 owners[single] = source
+                singles[source].append(single)
 
         def forms(single: SourceLayer) -> list[str]:
             return self._short_source(single) + self._source_endings(single)
@@ -180,7 +182,7 @@ class Matching:
             if target.rule is PLAIN and (found := self._try(single, target)):
                 if owners[single] in self.sources:
                     del self.sources[owners[single]]
-                    self.sources |= {it: None for it, owner in owners.items() if owner is owners[single]}
+                    self.sources |= dict.fromkeys(singles[owners[single]])
                 self._pair(single, target, "name", found)
 
     # Kinds and shapes.

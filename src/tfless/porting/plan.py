@@ -10,9 +10,10 @@ from tfless.porting import settings
 from tfless.porting.inventory import take_inventory
 from tfless.porting.layers import SourceLayer
 from tfless.porting.matching import Matching, Pair, Tie
-from tfless.porting.renaming import matching, rename_weights
+from tfless.porting.renaming import matching, renamed_layers
 from tfless.porting.report import Pairing, PortError, Report
-from tfless.porting.sources import join_attention, list_layers
+from tfless.porting.rules import PLAIN
+from tfless.porting.sources import join_attention
 from tfless.porting.targets import framework_of, list_targets
 from tfless.tensors.file import TensorFile
 from tfless.tensors.units import counted
@@ -45,10 +46,9 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
     try:
         excluded = matching(inventory.weights, choices.exclude)
         weights = [weight for weight in inventory.weights if weight.key not in excluded]
-        rename_weights(weights, choices.rename)
+        sources = renamed_layers(weights, choices.rename, choices.forget_bias)
     except Error as error:
         raise error.about(path=file.path) from None
-    sources = list_layers(weights, choices.forget_bias)
     if any("attention" in target.rule.converters for target in targets):
         sources = join_attention(sources, even_flat=True)
     found = Matching(sources, targets, choices.by_order)
@@ -124,6 +124,9 @@ def _mismatches(found: Matching) -> Iterator[str]:
     ]
     if unfilled:
         yield f"Nothing in the source fills {_listed(unfilled)}."
+    classes = {type(target.module).__name__ for target in found.targets if target.rule is PLAIN}
+    if classes and unused:
+        yield f"There is no rule for {_listed(sorted(classes))}. tfless.porting.add_rule adds one."
 
 
 def _describe_tie(tie: Tie, by_order: bool) -> str:

@@ -8,7 +8,12 @@ from functools import partial
 
 from tfless.errors import InvalidArgumentError, InvalidTypeError, did_you_mean
 from tfless.porting.inventory import Weight
+from tfless.porting.layers import SourceLayer
+from tfless.porting.sources import list_layers
 from tfless.tools.naming import Patterns, Renames
+
+# The names that tfless gives to the halves of a separable convolution and to recurrent cells.
+_PART = re.compile(r"[\w./-]+/(?:depthwise|pointwise|forward|backward|l\d+)")
 
 
 def matching(weights: list[Weight], patterns: Patterns) -> set[str]:
@@ -23,8 +28,20 @@ def matching(weights: list[Weight], patterns: Patterns) -> set[str]:
     return found
 
 
-def rename_weights(weights: list[Weight], rules: Renames) -> None:
-    """Apply the rules in turn.
+def renamed_layers(weights: list[Weight], rules: Renames, forget_bias: float | None) -> list[SourceLayer]:
+    """The weights' layers, after `rename`."""
+    of_parts = _rename_weights(weights, rules)
+    layers = list_layers(weights, forget_bias)
+    for old in of_parts.keys() - {layer.name for layer in layers}:
+        raise _no_match(re.compile(re.escape(old)), weights)
+    for layer in layers:
+        if layer.name in of_parts:
+            layer.names = [of_parts[layer.name]]
+    return layers
+
+
+def _rename_weights(weights: list[Weight], rules: Renames) -> dict[str, str]:
+    """Apply the rules in turn. Those for parts of layers, such as `bi/forward`, must wait, and are returned.
 
     A rule that spells whole steps of a name changes only those, so `dense` leaves `dense_1` alone. A run of
     such rules applies at once, so that two names can swap. Any other rule is a regular expression.
@@ -32,6 +49,7 @@ def rename_weights(weights: list[Weight], rules: Renames) -> None:
     if callable(rules):
         rules = [rules]
     literal: dict[str, str] = {}
+    of_parts = {}
     for rule in rules.items() if isinstance(rules, Mapping) else rules or ():
         if not callable(rule) and not (isinstance(rule, tuple | list) and len(rule) == 2):
             raise InvalidTypeError("give rename as {old: new}, or as a list of (old, new) pairs.")
@@ -42,9 +60,14 @@ def rename_weights(weights: list[Weight], rules: Renames) -> None:
         literal = {}
         if callable(rule):
             _change_scopes(weights, rule)
+        elif _is_literal(rule[0], rule[1], weights):
+            literal[rule[0]] = rule[1]
+        elif isinstance(rule[0], str) and isinstance(rule[1], str) and _PART.fullmatch(rule[0]):
+            of_parts[rule[0]] = rule[1]
         else:
             _substitute(weights, _compile(rule[0]), rule[1])
     _replace_steps(weights, literal)
+    return of_parts
 
 
 def _all_names(weight: Weight) -> list[str]:

@@ -163,6 +163,9 @@ def _layers_of(group: _Group) -> Iterator[SourceLayer]:
     for leaf in stored:
         own.setdefault(LEAVES.get(leaf, leaf), leaf)
     _find_norm_weights(own, stored)
+    _find_numbered_kernel(own)
+    if "alpha" in own and not stored[own["alpha"]].shape:  # As likely a gate as a slope.
+        del own["alpha"]
     used: set[str] = set()
 
     def take(*leaves: str) -> dict[str, Value]:
@@ -228,6 +231,13 @@ def _find_norm_weights(own: dict[str, str], stored: Weights) -> None:
         own["moving_mean"], own["moving_variance"] = own.pop("mean"), own.pop("variance")
 
 
+def _find_numbered_kernel(own: dict[str, str]) -> None:
+    """TF1 makes a name unique with a number, so `W_1` beside `b` is a kernel."""
+    for leaf in list(own) if len(own) == 2 and "bias" in own else []:
+        if LEAVES.get(leaf.rstrip("_0123456789")) == "kernel":
+            own["kernel"] = own.pop(leaf)
+
+
 def _as_kernel(weights: Weights) -> dict[str, Value]:
     return {leaf if leaf == "bias" else "kernel": value for leaf, value in weights.items()}
 
@@ -242,30 +252,37 @@ def _placed(layer: SourceLayer) -> SourceLayer:
 
 
 def _kernel_readings(weights: Weights, leaf: str, group: _Group) -> dict[str, Weights]:
-    kernel, bias = weights["kernel"], weights.get("bias")
-    stored_scope = group.members[leaf].key.rpartition("/")[0]
-    forget_bias = group.config.get("forget_bias")
-    if vocabulary.TF1_LSTM.search(stored_scope) or "forget_bias" in group.members[leaf].config:
-        forget_bias = recurrent.FORGET_BIAS if forget_bias is None else forget_bias
-        if cell := recurrent.tf1_cell("lstm", weights, forget_bias):
-            return cell
-    if vocabulary.TF1_RNN.search(stored_scope) and (cell := recurrent.tf1_cell("rnn", weights, 0.0)):
-        return cell
+    member = group.members[leaf]
+    stored_scope = member.key.rpartition("/")[0]
+    forget_bias = group.config.get("forget_bias", recurrent.FORGET_BIAS)
+    as_lstm = recurrent.tf1_cell("lstm", weights, forget_bias)
+    if as_lstm and (vocabulary.TF1_LSTM.search(stored_scope) or "forget_bias" in member.config):
+        return as_lstm
+    if vocabulary.TF1_RNN.search(stored_scope) and (as_rnn := recurrent.tf1_cell("rnn", weights, 0.0)):
+        return as_rnn
     try:
-        kernel = _in_keras_axes(kernel, group)
+        kernel = _in_keras_axes(weights["kernel"], group)
     except Misfit:
         return {}
     weights = {**weights, "kernel": kernel}
     readings = _readings_by_rank(weights)
-    if kernel.ndim == 2 and bias is None and (leaf != "kernel" or group.kind == "embedding"):
+    bias = weights.get("bias")
+    if kernel.ndim == 2 and bias is None and leaf != "kernel":
         readings["embedding"] = {"embeddings": kernel}
-    is_projection = vocabulary.PROJECTION.fullmatch(group.scopes[0].rpartition("/")[2])
-    is_einsum = group.kind == "EinsumDense" or (
-        kernel.ndim == 3 and (is_projection or (bias and bias.ndim == 2))
-    )
-    if is_einsum or (kernel.ndim == 3 and kernel.shape[0] == 1):  # The last is GPT-2's.
+    if group.kind == "EinsumDense" or (kernel.ndim == 3 and _may_be_einsum(group.scopes[0], kernel, bias)):
         readings["dense"] = weights
+    if vocabulary.RECURRENT_SCOPE.search(stored_scope):  # A TF1 cell that was given a name of its own.
+        readings |= as_lstm
     return readings
+
+
+def _may_be_einsum(scope: str, kernel: Value, bias: Value | None) -> bool:
+    """A dense layer that splits or joins heads has a kernel of three axes, as a 1-D convolution has."""
+    name = scope.rpartition("/")[2]
+    if vocabulary.CONVOLUTION.search(name) and kernel.shape[0] > 1:
+        return False
+    is_named = vocabulary.PROJECTION.fullmatch(name) or vocabulary.DENSE.search(name)
+    return bool(is_named) or bias is None or bias.ndim == 2 or kernel.shape[0] == 1  # The last is GPT-2's.
 
 
 def _in_keras_axes(kernel: Value, group: _Group) -> Value:
@@ -285,6 +302,8 @@ def _readings_by_rank(weights: Weights) -> dict[str, Weights]:
 
 def _loose_readings(leaf: str, value: Value, kind: str) -> dict[str, Weights]:
     readings: dict[str, Weights] = {"plain": {"value": value}}
+    if LEAVES.get(leaf) == "alpha":
+        readings["prelu"] = {"alpha": value}
     if value.ndim == 2:
         readings["embedding"] = {"embeddings": value}
     if not vocabulary.EMBEDDING.search(leaf):

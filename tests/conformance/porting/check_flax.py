@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import numpy as np
 from checking import error_against, outcomes, refusal
 from flax import nnx
@@ -9,43 +10,59 @@ from layer_cases import variants
 
 import tfless
 
+jax.config.update("jax_disable_most_optimizations", True)
+KEY = jax.random.key(0)
+
 
 def with_state_bias(cell):
     cell.dense_h = nnx.Linear(cell.hidden_features, 3 * cell.hidden_features, rngs=nnx.Rngs(0))
     return cell
 
 
-def build(case, sizes):
-    model = eval(case.flax, vars(nnx) | sizes | {"rngs": nnx.Rngs(0), "with_state_bias": with_state_bias})
+def build(expression, sizes):
+    """With shapes for parameters: JAX would take a second to compile each random initializer."""
+    names = vars(nnx) | sizes | {"with_state_bias": with_state_bias}
+    model = nnx.eval_shape(lambda: eval(expression, names | {"rngs": nnx.Rngs(0)}))
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.RngState):
+            node.set_value(KEY if isinstance(node, nnx.RngKey) else np.uint32(0))
     model.eval()
     return model
 
 
+def compare(folder, name, model):
+    return error_against(folder, name, partial(nnx.jit(lambda model, x: model(x)), model))
+
+
 def layer(folder, name, case, sizes):
-    model, source = build(case, sizes), folder / f"{name}.keras"
+    model, source = build(case.flax, sizes), folder / f"{name}.keras"
     by_order = name.startswith("stacked")
     tfless.port(source, model, by_order=by_order)
     with tfless.port_back(model, source, by_order=by_order) as view:
         assert tfless.diff(source, view).same
     if not name.startswith(("stacked", "bidirectional", "separable", "LSTM", "transpose2d", "batch_norm_no")):
-        state = {".".join(path): it[...] for path, it in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))}
+        state = {
+            ".".join(path): it.get_value()
+            for path, it in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
+        }
         for key, value in tfless.load(tfless.edit(source, layout="flax")).items():
             np.testing.assert_array_equal(value, state[key.partition(".")[2]], strict=True)
-    return error_against(folder, name, model)
+    return compare(folder, name, model)
 
 
 def gru_needs_its_bias(folder):
     sizes = next(sizes for name, _, sizes in variants("flax") if name == "GRU-oblong")
-    cell = nnx.GRUCell(sizes["i"], sizes["o"], rngs=nnx.Rngs(0))
-    before = np.array(cell.dense_i.kernel[...])
+    cell = build("GRUCell(i, o, rngs=rngs)", sizes)
     assert "cell.dense_h = nnx.Linear(" in refusal(lambda: tfless.port(folder / "GRU-oblong.keras", cell))
-    np.testing.assert_array_equal(cell.dense_i.kernel[...], before)
+    assert isinstance(cell.dense_i.kernel.get_value(), jax.ShapeDtypeStruct)
 
 
 def heads(folder):
     count = next(sizes["i"] for name, _, sizes in variants("flax") if name == "attention-square")
-    model = nnx.MultiHeadAttention(1, count**2, decode=False, rngs=nnx.Rngs(0))
-    assert f"Write num_heads={count}" in refusal(lambda: tfless.port(folder / "attention-square.keras", model))
+    model = build("MultiHeadAttention(1, i * i, decode=False, rngs=rngs)", {"i": count})
+    assert f"Write num_heads={count}" in refusal(
+        lambda: tfless.port(folder / "attention-square.keras", model)
+    )
 
 
 class SmallCnn(nnx.Module):
@@ -65,12 +82,14 @@ class SmallCnn(nnx.Module):
 def abstract_cnn(folder):
     model = nnx.eval_shape(lambda: SmallCnn(nnx.Rngs(0)))
     assert not tfless.port(folder / "cnn.keras", model).notes
-    return error_against(folder, "cnn", model)
+    return compare(folder, "cnn", model)
 
 
 def check_keras(folder):
     # Each new shape costs JAX a compilation, and square shapes hide the most.
-    cases = [it for it in variants("flax") if it[0].endswith("square") or not it[0].startswith(("stacked", "bi"))]
+    cases = [
+        it for it in variants("flax") if it[0].endswith("square") or not it[0].startswith(("stacked", "bi"))
+    ]
     checks = {name: partial(layer, folder, name, case, sizes) for name, case, sizes in cases}
     checks |= {check.__name__: partial(check, folder) for check in (gru_needs_its_bias, heads, abstract_cnn)}
     return outcomes(checks)

@@ -1,10 +1,8 @@
-"""What the PyTorch and Flax judges share."""
+"""What the judges share."""
 
 import traceback
 
 import numpy as np
-
-import tfless
 
 
 def error_against(folder, name, run):
@@ -17,6 +15,8 @@ def error_against(folder, name, run):
 
 def refusal(work):
     """The text of the error that `work` must raise."""
+    import tfless  # Which TensorFlow 1's Python is too old for.
+
     try:
         work()
     except tfless.Error as error:

@@ -103,7 +103,11 @@ CASES = {
     ),
     "embedding": Case("Embedding(i, o)", "(5,)", "Embedding(i, o)", "Embed(i, o, rngs=rngs)"),
     "batch_norm": Case(
-        "BatchNormalization()", IMAGE, "BatchNorm2d(i, eps=1e-3)", "BatchNorm(i, epsilon=1e-3, rngs=rngs)", True
+        "BatchNormalization()",
+        IMAGE,
+        "BatchNorm2d(i, eps=1e-3)",
+        "BatchNorm(i, epsilon=1e-3, rngs=rngs)",
+        True,
     ),
     "batch_norm_no_gamma": Case(
         "BatchNormalization(scale=False)",
@@ -132,7 +136,9 @@ CASES = {
     "prelu": Case("PReLU(shared_axes=[1, 2])", IMAGE, "PReLU(i)", None, True),
     "shared_prelu": Case("PReLU(shared_axes=[1])", "(i,)", "PReLU()", "PReLU()"),
     **dict(_recurrent()),
-    "fused_lstm": Case("LSTM(o, return_sequences=True)", "(5, i)", None, "RNN(OptimizedLSTMCell(i, o, rngs=rngs))"),
+    "fused_lstm": Case(
+        "LSTM(o, return_sequences=True)", "(5, i)", None, "RNN(OptimizedLSTMCell(i, o, rngs=rngs))"
+    ),
     "gru_no_bias": Case(
         "GRU(o, return_sequences=True, use_bias=False)",
         "(5, i)",

@@ -53,7 +53,11 @@ class Bottleneck(nn.Module):
         return (self.bn3(self.conv3(y)) + self.shortcut(x)).relu()
 
 
-RESNET_NAMES = {r"_0_(conv|bn)": r"/shortcut/\1", r"_(\d)_(conv|bn)": r"/\2\1", r"^conv(\d)_block": r"stage\1/block"}
+RESNET_NAMES = {
+    r"_0_(conv|bn)": r"/shortcut/\1",
+    r"_(\d)_(conv|bn)": r"/\2\1",
+    r"^conv(\d)_block": r"stage\1/block",
+}
 
 
 class ResNet50(nn.Module):

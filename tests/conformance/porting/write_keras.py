@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import tensorflow as tf
+from checking import error_against
 from layer_cases import variants
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
@@ -122,7 +123,9 @@ def write_bert(folder):
     for weight in model.weights:
         weight.assign(RANDOM.normal(0, 0.3, weight.shape))
         name = weight.name.partition("/")[2].removesuffix(":0").replace("_._", "_")
-        values[name.replace("_embeddings/weight", "_embeddings").replace("s/embeddings", "s")] = weight.numpy()
+        values[name.replace("_embeddings/weight", "_embeddings").replace("s/embeddings", "s")] = (
+            weight.numpy()
+        )
     output = model(ids)
     y = np.concatenate([output.last_hidden_state, output.pooler_output[:, None]], 1)
     np.savez(folder / "bert.npz", x=ids, y=y)
@@ -181,3 +184,20 @@ def write_all(folder):
     for write in (write_layers, write_every_format, write_applications, write_refusals, write_bert):
         write(folder)
     write_gpt2_and_t5(folder)
+
+
+def tuned_errors(folder):
+    """For each file that `port_back` wrote, the difference between what Keras and PyTorch compute with it."""
+    import tf_keras
+
+    def error(name, model):
+        return error_against(folder, f"{name}-tuned", lambda x: model(x, training=False))
+
+    errors = {}
+    for name, _, _ in variants("torch"):
+        errors[name] = error(name, keras.saving.load_model(folder / f"{name}-tuned.keras"))
+    errors["h5"] = error("cnn", keras.saving.load_model(folder / "cnn-tuned.h5", compile=False))
+    model, older = small_cnn(), small_cnn(tf_keras)
+    tf.train.Checkpoint(model=model).read(str(folder / "cnn-tuned")).expect_partial()
+    older.load_weights(str(folder / "cnn-keras2-tuned")).assert_consumed()
+    return errors | {"checkpoint": error("cnn", model), "Keras 2 checkpoint": error("cnn", older)}

@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from checking import error_against
 
 slim = tf.contrib.slim
 cells = tf.nn.rnn_cell
@@ -87,8 +88,14 @@ def write_all(folder):
             write(folder, name)
 
 
-def restore(folder, name):
-    """The output of the graph `name`, with the weights in `name-tuned`."""
+def tuned_error(folder, name):
     with tf.Graph().as_default(), tf.Session() as session:
         tf.train.import_meta_graph(f"{folder}/{name}.meta").restore(session, f"{folder}/{name}-tuned")
-        return session.run("outputs:0", {"Placeholder:0": np.load(f"{folder}/{name}.npz")["x"]})
+        return error_against(
+            folder, f"{name}-tuned", lambda x: session.run("outputs:0", {"Placeholder:0": x})
+        )
+
+
+def tuned_errors(folder):
+    """For each checkpoint that `port_back` wrote, the difference between TensorFlow's output and PyTorch's."""
+    return {name: tuned_error(folder, name) for name in MODELS if name not in ("tf1_gru", "peepholes")}
