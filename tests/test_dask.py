@@ -248,6 +248,44 @@ def test_what_tensorflow_wrote(client, cluster, name):
     assert_same(client.compute(arrays, sync=True), tfless.load(path, arrays))
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sharded safetensors",
+        "keras/keras2.h5",
+        "keras/keras3.keras",
+        "keras/sharded",
+        "lite/cnn_int8.tflite",
+        "lite/sparse.tflite",
+        "tfjs/layers",
+        "tfjs/manifest",
+    ],
+)
+def test_other_formats(client, cluster, tmp_path, name):
+    path = DATA / name
+    if name == "sharded safetensors":
+        path = tmp_path / "shards"
+        tfless.save(path / "model.safetensors", weights(rows=300), max_shard_size=200_000)
+        assert len(os.listdir(path)) > 2
+    assert tfless.verify(path, mapper=cluster).ok
+    assert repr(tfless.stats(path, mapper=cluster)) == repr(tfless.stats(path))
+    for dequantize in (False, True):
+        expected = tfless.load(path, dequantize=dequantize)
+        largest = max(array.nbytes for array in expected.values())
+        arrays = tfless.dask.arrays(path, chunk_size=largest // 3, dequantize=dequantize)
+        assert_same(client.compute(arrays, sync=True), expected)
+    tfless.convert(path, tmp_path / "copy/m", max_shard_size=2000, mapper=cluster)
+    assert_same(tfless.load(tmp_path / "copy/m"), tfless.load(path))
+
+
+def test_workers_refuse_a_shard_that_was_replaced(client, tmp_path):
+    tfless.save(tmp_path / "model.safetensors", weights(rows=300), max_shard_size=200_000)
+    array = tfless.dask.array(tmp_path, "kernel")
+    tfless.save(tmp_path / "model.safetensors", weights(1, 300), max_shard_size=200_000, overwrite=True)
+    with pytest.raises(errors.DataLossError, match="changed after it was opened"):
+        client.compute(array).result()
+
+
 def test_each_byte_is_read_once(cluster, run, web):
     url, size = f"{web.url}/run", (run / SHARD).stat().st_size
     for work, expected in (

@@ -4,12 +4,12 @@ import os
 
 import numpy as np
 import pytest
-from store_servers import OFFLINE, AzureServer, GcsServer, HubServer, Reply
 
 import tfless
 from tfless import errors
 from tfless.storage.paths import as_location
 
+from store_servers import OFFLINE, AzureServer, GcsServer, HubServer, Reply
 from stored_cases import assert_same, everything_said, weights
 
 SERVERS = {"gcsfs": GcsServer, "adlfs": AzureServer, "huggingface_hub": HubServer}
@@ -29,6 +29,10 @@ def store(request, monkeypatch, tmp_path):
         pytest.importorskip(request.param)
         if isinstance(server, HubServer):  # It reads the variable once, on import.
             monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+            template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+            for module in ("constants", "file_download"):
+                name = f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE"
+                monkeypatch.setattr(name, template, raising=False)
         server.given = {"storage_options": server.options}
         yield server
 

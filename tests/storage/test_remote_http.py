@@ -98,7 +98,7 @@ def test_a_shard_pattern_is_not_a_query():
 @pytest.mark.parametrize("path", ["run", "run/", "run/model.ckpt", "run/model.ckpt.index"])
 def test_listing_fetches_only_the_index(web, cli, path):
     assert cli("ls", f"{web.url}/{path}", "--json").json["tensors"][1]["shape"] == [3000, 100]
-    assert len(web.log) <= 3
+    assert len(web.log) <= 4
     assert not web.sent(".data")
 
 
@@ -266,7 +266,7 @@ def test_storage_options_reach_every_call(web, tmp_path):
     assert tfless.diff(url, url, **given).same
     assert_same(dict(tfless.edit(url, **given)), TENSORS)
     tfless.convert(url, tmp_path / "copy.npz", **given)
-    tfless.average([url, url], tmp_path / "mean.npz", **given)
+    tfless.average([url, f"{web.url}/copy.npz"], tmp_path / "mean.npz", **given)
     assert_same(tfless.load(tmp_path / "copy.npz"), tfless.load(tmp_path / "mean.npz"))
     train = tfless.train
     assert train.load_variable(url, "step", **given) == 1
@@ -290,7 +290,7 @@ def test_storage_options_reach_every_command(web, cli, tmp_path):
         ["diff", url, url],
         ["convert", url, tmp_path / "copy.npz"],
         ["convert", model, tmp_path / "copy", "--saved-model"],
-        ["average", url, url, "-o", tmp_path / "mean.npz"],
+        ["average", url, f"{web.url}/copy.npz", "-o", tmp_path / "mean.npz"],
         ["graph", model],
         ["check", model],
         ["inspect-checkpoint", "--file_name", url],

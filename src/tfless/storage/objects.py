@@ -82,8 +82,9 @@ class ObjectStore(Store):
 
         def start(filesystem: Any, native: str) -> Any:
             file = filesystem.open(native, mode, autocommit=self.commits_on_close)
-            with suppress(ValueError):
-                filesystem.transaction.files.remove(file)  # The commit is ours to make.
+            if not self.commits_on_close:
+                with suppress(ValueError):
+                    filesystem.transaction.files.remove(file)  # The commit is ours to make.
             return file
 
         file = self.call(path, start)

@@ -52,7 +52,7 @@ class Store(ABC):
         self.url = url
         self.options = options
         self.token = token or os.urandom(8).hex()  # The same in every process that it is sent to.
-        self.folder_signs: tuple[str, ...] = ("checkpoint", "saved_model.pb", "saved_model.pbtxt")
+        self.folder_signs: tuple[str, ...] = ()  # Files that show a path to be a folder, the likeliest first.
         self.refusals: dict[str, Error] = {}
         self._files: dict[str, RemoteFile] = {}
         self._is_file: dict[str, bool] = {}
