@@ -195,3 +195,13 @@ def npy(data):
 @target
 def npz(data):
     exercise("m.npz", data)
+
+
+def _shard_index_seeds():
+    tfless.save("m.safetensors", {"a": np.ones(2), "b": np.ones(3)}, max_shard_size=16, overwrite=True)
+    yield Path("m.safetensors.index.json").read_bytes()
+
+
+@target(seeds=_shard_index_seeds)
+def shard_index(data):
+    exercise("m.safetensors.index.json", data)

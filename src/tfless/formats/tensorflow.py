@@ -134,8 +134,14 @@ def hint(location: Location) -> str:
 
 
 def _meta_of(files: CheckpointFiles) -> Location | None:
+    """Its own, or else the one graph of its run: many scripts write only the first step's."""
     meta = files.folder / f"{base_name(files)}.meta"
-    return meta if meta.is_file() else None
+    if meta.is_file():
+        return meta
+    run = _STEP.sub("", base_name(files))
+    metas = [name for name in files.folder.children() if name.endswith(".meta")]
+    of_run = [name for name in metas if _STEP.sub("", name.removesuffix(".meta")) == run]
+    return files.folder / of_run[0] if len(of_run) == 1 else None
 
 
 def _of_file(location: Location, prefix: str, suffix: str) -> CheckpointFiles | None:
