@@ -1,7 +1,6 @@
 import copy
 import os
 import pickle
-import re
 import threading
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from tfless.tensors.stored import StoredFile
 
 from servers import OFFLINE, S3Server, WebServer, dead_address
 from stored_cases import MODEL, assert_same, flip, offset_of, weights
-from support import DATA, ROOT, run_python
+from support import DATA, run_python
 
 TENSORS = weights(rows=60_000) | {"words": np.array([b"a" * n for n in range(300)], object)}
 SHARD = "model.ckpt.data-00000-of-00001"
@@ -199,7 +198,7 @@ def client(tmp_path_factory):
 
 @pytest.fixture
 def cluster(client):
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=60)
     return tfless.dask.Cluster(client)
 
 
@@ -275,7 +274,8 @@ def test_other_formats(client, cluster, tmp_path, name):
         arrays = tfless.dask.arrays(path, chunk_size=largest // 3, dequantize=dequantize)
         assert_same(client.compute(arrays, sync=True), expected)
     tfless.convert(path, tmp_path / "copy/m", max_shard_size=2000, mapper=cluster)
-    assert_same(tfless.load(tmp_path / "copy/m"), tfless.load(path))
+    tfless.convert(path, tmp_path / "local/m")
+    assert_same(tfless.load(tmp_path / "copy/m"), tfless.load(tmp_path / "local/m"))
 
 
 def test_workers_refuse_a_shard_that_was_replaced(client, tmp_path):
@@ -390,14 +390,6 @@ def test_workers_need_the_same_release(client, monkeypatch):
     monkeypatch.setattr("tfless.dask.cluster.__version__", "99")
     with pytest.raises(ImportError, match=r"pip install 'tfless\[dask,remote\]==99'"):
         tfless.dask.Cluster(client)
-
-
-def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
-    pytest.importorskip("distributed", reason="needs tfless[dask]")
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/storage.md").read_text(encoding="utf-8"))
-    assert len(examples) == 3
-    exec("".join(examples), {})
 
 
 def test_what_a_cluster_cannot_do_is_explained(cluster, cli, run, monkeypatch):

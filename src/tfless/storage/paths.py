@@ -30,7 +30,10 @@ def as_location(
         folder_signs: Names of files that show a path to be a folder where a server lists none, the most
             likely first. Each may cost a request.
     """
-    location = path if isinstance(path, Location) else _parse(path, storage_options)
+    if isinstance(path, str) or not isinstance(path, Location):  # The second test is the slower.
+        location = _parse(path, storage_options)
+    else:
+        location = path
     if folder_signs and not isinstance(location, LocalPath):
         from tfless.storage.remote import RemotePath
 
@@ -45,7 +48,7 @@ def _parse(path: str | bytes | os.PathLike[Any], storage_options: StorageOptions
     except TypeError:
         hint = " Did latest_checkpoint find no checkpoint?" if path is None else ""
         raise InvalidTypeError(f"a path is a str, bytes or Path, not {type(path).__name__}.{hint}") from None
-    if not isinstance(storage_options, Mapping | None):
+    if storage_options is not None and not isinstance(storage_options, Mapping):
         raise InvalidTypeError(f"storage_options is a dict, not {type(storage_options).__name__}.")
     if not text or "\0" in text:
         raise InvalidArgumentError(f"{text.partition('?')[0]!r} is not a path")
@@ -58,7 +61,9 @@ def _parse(path: str | bytes | os.PathLike[Any], storage_options: StorageOptions
             f"a URL starts with {url[1]}://, and pathlib drops one of the slashes. Give it as a str."
         )
     # The shell leaves `--flag=~/x` alone, and so does Python.
-    return LocalPath(text if os.path.lexists(text) else os.path.expanduser(text))
+    if text.startswith("~") and not os.path.lexists(text):
+        text = os.path.expanduser(text)
+    return LocalPath(text)
 
 
 def _from_url(text: str, options: Mapping[str, Any]) -> Location:
