@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tfless.porting.layers import Convert, SourceLayer, Target, Weights
+from tfless.porting.layers import CONVOLUTIONS, Convert, SourceLayer, Target, Weights
 from tfless.porting.values import Constant, IfZero, Misfit, Value
 
 
@@ -50,10 +50,13 @@ def apply_rule(convert: Convert, weights: Weights, source: SourceLayer, target: 
 
 
 def _fit_as(kind: str, source: SourceLayer, target: Target) -> Fit:
-    values = apply_rule(target.rule.converters[kind], source.readings[kind], source, target)
+    weights = source.readings[kind]
+    if source.is_lite and kind in CONVOLUTIONS and len(target.setting("kernel_size", ())) == 1:
+        # Lite runs a 1-D convolution as a 2-D one of height 1.
+        weights = {**weights, "kernel": weights["kernel"].reshape(*weights["kernel"].shape[1:])}
+    values = apply_rule(target.rule.converters[kind], weights, source, target)
     # Lite's converter adds a bias of zeros to a convolution, and drops one from a dense layer.
-    is_bias_loose = source.config.get("zero_bias_is_none", False)
-    if is_bias_loose and "bias" in values and "bias" not in target.parameters:
+    if source.is_lite and "bias" in values and "bias" not in target.parameters:
         bias = values.pop("bias")
         for name, kernel in values.items():
             values[name] = IfZero(kernel, bias, "it has a bias, and the model's layer has none")
@@ -67,4 +70,4 @@ def _fit_as(kind: str, source: SourceLayer, target: Target) -> Fit:
     if any("bias" not in name for name in lacking):
         raise Misfit(f"it has no values for {', '.join(lacking)}")
     values |= {name: Constant(target.parameters[name].shape, 0.0) for name in lacking}
-    return Fit(kind, values, [] if is_bias_loose else lacking)
+    return Fit(kind, values, [] if source.is_lite else lacking)

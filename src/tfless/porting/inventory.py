@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ _UNNAMED_PATH = re.compile(
 )
 _VARIABLE_LIST = re.compile(r"_?(?:\w+_)?variables")
 _UNNAMED_TENSOR = re.compile(r"ReadVariableOp|(?:^|/)(?:resource|unknown|Const|Variable)(?:_\d+)?(?:@|$)")
+_LATER_WEIGHTS = ("bias", "recurrent_kernel", "pointwise_kernel", "beta", "moving_mean", "moving_variance")
 _FILLER = re.compile(r"(?:zeros|ones)(?:_like)?(?:_\d+)?(?:@.*)?")
 _NOT_WEIGHTS = re.compile(r"seed_generator|(?:^|/)_?(?:compile_)?metrics/|(?:^|/)_loss_tracker/")
 
@@ -119,6 +120,7 @@ def _named_weights(specs: Mapping[str, Spec], labels: Mapping[str, Label]) -> li
         weight = Weight(key, specs[key], [scope], leaf)
         if key in labels:
             _use_variable_name(weight, labels[key], owners)
+            weight.scopes = list(dict.fromkeys([*weight.scopes, *_attribute_path(key)]))
         if is_keras_3 and leaf == "kernel" and len(weight.spec.shape) > 2:
             weight.kind = "DepthwiseOrTranspose"  # Keras 3's ordinary convolution calls it _kernel.
         elif leaf == "_kernel" and len(weight.spec.shape) > 3:
@@ -127,6 +129,7 @@ def _named_weights(specs: Mapping[str, Spec], labels: Mapping[str, Label]) -> li
             weight.config = {"forget_bias": 0.0}
         if not _NOT_WEIGHTS.search(paths[key]) and not _NOT_WEIGHTS.search(weight.name):
             weights.append(weight)
+    _tell_namesakes_apart(weights, paths)
     _pair_affixes(weights)
     return weights
 
@@ -153,6 +156,25 @@ def _use_variable_name(weight: Weight, label: Label, owners: Mapping[str, Collec
     if scope and len(owners[scope]) == 1:
         is_named = path_scope != scope and not _UNNAMED_PATH.search(path_scope)
         weight.scopes = [scope, path_scope] if is_named else [scope]
+
+
+def _tell_namesakes_apart(weights: list[Weight], paths: Mapping[str, str]) -> None:
+    """Keras 3 exports a subclassed model's variables in one list, with every kernel called `net/kernel`."""
+    counts = Counter(weight.name for weight in weights)
+    crowded = {weight.scopes[0] for weight in weights if counts[weight.name] > 1}
+    scope = ""
+    for weight in weights:
+        if weight.scopes[0] in crowded:
+            if not scope or weight.leaf not in _LATER_WEIGHTS:
+                scope = paths[weight.key]
+            weight.scopes = [scope]
+
+
+def _attribute_path(key: str) -> list[str]:
+    """What the program that saved a Keras weight called its layer, if that was an attribute of the model."""
+    path, is_numbered, _ = key.rpartition("/vars/")
+    is_named = is_numbered and "layers" not in path.split("/") and not _UNNAMED_PATH.search(path)
+    return [path] if is_named else []
 
 
 def _pair_affixes(weights: list[Weight]) -> None:

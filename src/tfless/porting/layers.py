@@ -43,6 +43,7 @@ class SourceLayer:
     config: Mapping[str, Any] = field(default_factory=dict)
     direction: str = ""  # "forward" or "backward", in a bidirectional layer.
     obstacle: str = ""  # Why no other framework's layer computes the same.
+    is_lite: bool = False  # TensorFlow Lite's converter has reworked it.
     is_optional: bool = False  # A counter, say, which no model needs.
 
     @property

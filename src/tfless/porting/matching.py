@@ -8,19 +8,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
-from typing import NamedTuple, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from tfless.porting import names
 from tfless.porting.fitting import Fit, fit
 from tfless.porting.layers import SourceLayer, Target
+from tfless.porting.namesakes import Comparison, index, namesakes
 from tfless.porting.rules import PLAIN
 from tfless.porting.sources import plain_layer
 from tfless.porting.values import Misfit
 from tfless.porting.vocabulary import LEAVES
 
-Side = TypeVar("Side", SourceLayer, Target)
 
 # Other names for weights whose axes are the same everywhere, for a parameter of a module that has no rule.
 _SYNONYMS = {
@@ -66,15 +65,11 @@ class Matching:
         self.ties: list[Tie] = []
         self.sources = dict.fromkeys(sources)
         self.targets = dict.fromkeys(targets)
-        self._all_sources = [source for source in sources if not source.is_optional]
-        self._all_targets = [target for target in targets if not target.is_optional]
+        self._names = Comparison(sources, targets)
         self._filled: set[int] = set()
         self._verdicts: dict[Hashable, Fit | None] = {}
 
-        self._by_name(self._whole_source, self._whole_target, must_fit=True)
-        self._by_name(self._short_source, self._short_target, must_fit=True)
-        self._by_name(self._source_endings, self._short_target, must_fit=False)
-        self._by_name(self._short_source, self._target_endings, must_fit=False)
+        self._by_name()
         self._fill_loose_parameters()
         self._drop_optional()
         self._within_blocks(by_order)
@@ -84,78 +79,16 @@ class Matching:
         self._by_shape(list(self.sources), list(self.targets), by_order, allow_spare_biases=True)
         self._explain_last_pair()
 
-    # Names.
-
-    @cached_property
-    def _source_prefixes(self) -> list[list[str]]:
-        """Variable names have one, and object paths another."""
-        firsts = [source.names[0] for source in self._all_sources]
-        lasts = [source.names[-1] for source in self._all_sources]
-        return [names.common_prefix(firsts), names.common_prefix(lasts)]
-
-    @cached_property
-    def _target_prefix(self) -> list[str]:
-        return names.common_prefix(target.name for target in self._all_targets)
-
-    def _source_forms(self, texts: Iterable[str]) -> list[str]:
-        return [
-            form for text in texts for it in self._source_prefixes for form in names.short_forms(text, it)
-        ]
-
-    def _whole_source(self, source: SourceLayer) -> list[str]:
-        return [names.plain_form(names.words(name)) for name in source.names]
-
-    def _whole_target(self, target: Target) -> list[str]:
-        return [names.plain_form(names.words(target.name))]
-
-    def _short_source(self, source: SourceLayer) -> list[str]:
-        return self._source_forms(source.names)
-
-    def _short_target(self, target: Target) -> list[str]:
-        return names.short_forms(target.name, self._target_prefix)
-
-    def _source_endings(self, source: SourceLayer) -> list[str]:
-        return [form for name in source.names for form in names.endings(name)]
-
-    def _target_endings(self, target: Target) -> list[str]:
-        return names.endings(target.name)
-
-    def _namesakes(
-        self,
-        sources: Iterable[SourceLayer],
-        source_forms: Callable[[SourceLayer], list[str]],
-        target_forms: Callable[[Target], list[str]],
-    ) -> list[tuple[SourceLayer, Target]]:
-        """The layers that share a name with one another and with no third."""
-        ours, theirs = _index(sources, source_forms), _index(self.targets, target_forms)
-        partners: dict[SourceLayer | Target, set[SourceLayer | Target]] = defaultdict(set)
-        candidates = {}
-        for form in ours.keys() & theirs.keys() - names.renumbered(ours, theirs):
-            for source in ours[form]:
-                partners[source].update(theirs[form][:2])
-            for target in theirs[form]:
-                partners[target].update(ours[form][:2])
-            candidates[ours[form][0]] = theirs[form][0]
-        return [
-            (source, target)
-            for source, target in candidates.items()
-            if len(partners[source]) == len(partners[target]) == 1
-        ]
-
-    def _by_name(
-        self,
-        source_forms: Callable[[SourceLayer], list[str]],
-        target_forms: Callable[[Target], list[str]],
-        must_fit: bool,
-    ) -> None:
-        if not self.sources or not self.targets:
-            return
-        for source, target in self._namesakes(self.sources, source_forms, target_forms):
-            try:
-                self._pair(source, target, "name", fit(source, target))
-            except Misfit as misfit:
-                if must_fit and target.rule is not PLAIN:
-                    self._clash(source, target, misfit)
+    def _by_name(self) -> None:
+        for way in self._names.ways:
+            if not self.sources or not self.targets:
+                return
+            for source, target in namesakes(list(self.sources), list(self.targets), way):
+                try:
+                    self._pair(source, target, "name", fit(source, target))
+                except Misfit as misfit:
+                    if way.is_certain and target.rule is not PLAIN:
+                        self._clash(source, target, misfit)
 
     def _fill_loose_parameters(self) -> None:
         """A parameter of a module with no rule takes the one weight that has its name."""
@@ -175,28 +108,21 @@ class Matching:
                 owners[single] = source
                 singles[source].append(single)
 
-        def forms(single: SourceLayer) -> list[str]:
-            return self._short_source(single) + self._source_endings(single)
-
-        for single, target in self._namesakes(owners, forms, self._short_target):
+        for single, target in namesakes(list(owners), list(self.targets), self._names.loosest):
             if target.rule is PLAIN and (found := self._try(single, target)):
                 if owners[single] in self.sources:
                     del self.sources[owners[single]]
                     self.sources |= dict.fromkeys(singles[owners[single]])
                 self._pair(single, target, "name", found)
+        for single in owners.keys() & self.sources.keys():
+            if single.readings["plain"]["value"].ndim > 1:
+                single.readings = {}  # A kernel's shape does not show which way round the module wants it.
 
     # Kinds and shapes.
 
     def _within_blocks(self, by_order: bool) -> None:
-        def source_blocks(source: SourceLayer) -> list[str]:
-            return self._source_forms(block for name in source.names for block in _blocks(name))
-
-        def target_blocks(target: Target) -> list[str]:
-            return [
-                form for it in _blocks(target.name) for form in names.short_forms(it, self._target_prefix)
-            ]
-
-        ours, theirs = _index(self.sources, source_blocks), _index(self.targets, target_blocks)
+        ours = index(self.sources, self._names.source_blocks)
+        theirs = index(self.targets, self._names.target_blocks)
         shared = ours.keys() & theirs.keys() - names.renumbered(ours, theirs)
         for form in sorted(shared, key=lambda form: (len(ours[form]), form)):
             if not any(map(str.isalpha, form)):
@@ -226,8 +152,8 @@ class Matching:
         self, sources: list[SourceLayer], targets: list[Target], allow_spare_biases: bool
     ) -> list[Tie]:
         """The layers in sets, such that none fits a layer of another set."""
-        alike_sources = _index(sources, lambda source: [_source_outline(source)])
-        alike_targets = _index(targets, lambda target: [_target_outline(target)])
+        alike_sources = index(sources, lambda source: [_source_outline(source)])
+        alike_targets = index(targets, lambda target: [_target_outline(target)])
         sets: list[tuple[set[Hashable], set[Hashable]]] = []
         for outline, alike in alike_sources.items():
             ours, theirs = {outline}, set()
@@ -262,8 +188,8 @@ class Matching:
 
     def _explain_last_pair(self) -> None:
         """Where one layer of a kind is left on each side, say why they do not fit."""
-        ours = _index(self.sources, lambda source: list(source.readings))
-        theirs = _index(self.targets, lambda target: list(target.rule.converters))
+        ours = index(self.sources, lambda source: list(source.readings))
+        theirs = index(self.targets, lambda target: list(target.rule.converters))
         for kind in sorted(ours.keys() & theirs.keys() - {"plain"}):
             source, target = ours[kind][0], theirs[kind][0]
             if (
@@ -301,23 +227,6 @@ class Matching:
         for target in list(self.targets):
             if target.is_optional or all(it.identity in self._filled for it in target.parameters.values()):
                 del self.targets[target]
-
-
-Key = TypeVar("Key", bound=Hashable)
-
-
-def _index(layers: Iterable[Side], keys: Callable[[Side], Sequence[Key]]) -> dict[Key, list[Side]]:
-    index = defaultdict(list)
-    for layer in layers:
-        for key in dict.fromkeys(keys(layer)):
-            if key:
-                index[key].append(layer)
-    return dict(index)
-
-
-def _blocks(name: str) -> list[str]:
-    parts = names.steps(name)
-    return ["/".join(parts[:count]) for count in range(1, len(parts) + 1)]
 
 
 def _source_outline(source: SourceLayer) -> Hashable:

@@ -124,6 +124,9 @@ def _mismatches(found: Matching) -> Iterator[str]:
     ]
     if unfilled:
         yield f"Nothing in the source fills {_listed(unfilled)}."
+    has_batch_norms = any("batch_norm" in target.rule.converters for target in found.targets)
+    if has_batch_norms and any(pair.source.is_lite for pair in found.pairs):
+        yield "Lite's converter folds batch norms into the layers before them. Port into a model without them."
     classes = {type(target.module).__name__ for target in found.targets if target.rule is PLAIN}
     if classes and unused:
         yield f"There is no rule for {_listed(sorted(classes))}. tfless.porting.add_rule adds one."

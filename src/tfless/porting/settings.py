@@ -54,7 +54,8 @@ def _agree(setting: str, recorded: Any, actual: Any) -> bool:
         return is_number and math.isclose(recorded, actual, rel_tol=_EPSILON_TOLERANCE)
     if setting in ("strides", "dilation_rate"):
         ours, theirs = _per_axis(recorded), _per_axis(actual or 1)
-        return ours == theirs or len({*ours, *theirs}) == 1
+        # Lite's 1-D convolution has a first axis more.
+        return ours in (theirs, (1, *theirs)) or len({*ours, *theirs}) == 1
     return bool(recorded == getattr(actual, "__name__", actual))
 
 

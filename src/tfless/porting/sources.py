@@ -40,11 +40,10 @@ def list_layers(weights: Sequence[Weight], forget_bias: float | None = None) -> 
     for group in _groups(weights):
         if forget_bias is not None:
             group.config["forget_bias"] = forget_bias
-        if vocabulary.is_lite_op(group.kind):
-            group.config["zero_bias_is_none"] = True
         specs = {weight.key: weight.spec for weight in group.members.values()}
         for layer in _layers_of(group):
             layer.obstacle = layer.obstacle or _obstacle(group)
+            layer.is_lite = vocabulary.is_lite_op(group.kind)
             is_integer = [not specs[key].dtype.is_floating for key in layer.stored_keys()]
             if "plain" in layer.readings:
                 layer.is_optional = all(is_integer) and not layer.readings["plain"]["value"].shape

@@ -79,8 +79,8 @@ class SmallCnn(nnx.Module):
         return self.head(self.top[1](self.top[0](x)))
 
 
-def abstract_cnn(folder):
-    model = nnx.eval_shape(lambda: SmallCnn(nnx.Rngs(0)))
+def whole_cnn(folder):
+    model = build("SmallCnn(rngs)", {"SmallCnn": SmallCnn})
     assert not tfless.port(folder / "cnn.keras", model).notes
     return compare(folder, "cnn", model)
 
@@ -91,5 +91,5 @@ def check_keras(folder):
         it for it in variants("flax") if it[0].endswith("square") or not it[0].startswith(("stacked", "bi"))
     ]
     checks = {name: partial(layer, folder, name, case, sizes) for name, case, sizes in cases}
-    checks |= {check.__name__: partial(check, folder) for check in (gru_needs_its_bias, heads, abstract_cnn)}
+    checks |= {check.__name__: partial(check, folder) for check in (gru_needs_its_bias, heads, whole_cnn)}
     return outcomes(checks)

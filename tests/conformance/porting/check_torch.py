@@ -176,6 +176,9 @@ def keras_checks(folder):
         checks[f"{file} layout"] = partial(cnn_layout, folder, file)
     for file in ("cnn.keras", "cnn.h5", "cnn-keras2", "cnn-export", "cnn-frozen.pb"):
         checks[f"{file} settings"] = partial(settings, folder, file)
+    for ending in (".weights.h5", "-checkpoint", "-export", "-keras2", "-keras2-checkpoint"):
+        file = f"subclassed{ending}"
+        checks[file] = partial(ported, folder, "subclassed", file, models.two_layers, by_order="export" in file)
     heads = next(sizes["i"] for name, _, sizes in variants("torch") if name == "attention-square")
     return checks | {
         "ResNet50": partial(

@@ -1,5 +1,7 @@
 """PyTorch models, written as someone who ports by hand would write them."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -114,6 +116,10 @@ class MobileNetV2(nn.Module):
 
     def forward(self, x):
         return self.classifier(self.features(x.movedim(-1, 1)).mean((2, 3)))
+
+
+def two_layers():
+    return nn.Sequential(OrderedDict(dense1=nn.Linear(4, 4), tanh=nn.Tanh(), dense2=nn.Linear(4, 4)))
 
 
 def tanh_network():

@@ -88,6 +88,36 @@ def write_every_format(folder):
     older.save_weights(str(folder / "cnn-keras2-checkpoint"))
 
 
+def write_subclassed(folder):
+    """Its attributes, dense1 and dense2, hold the layers dense and dense_1."""
+    import tf_keras
+
+    def build(keras):
+        class Net(keras.Model):
+            def __init__(self):
+                super().__init__(name="net")
+                self.dense1 = keras.layers.Dense(4, "tanh", name="dense")
+                self.dense2 = keras.layers.Dense(4, name="dense_1")
+
+            def call(self, inputs):
+                return self.dense2(self.dense1(inputs))
+
+        model = Net()
+        model(x)
+        return model
+
+    x = noise((2, 4))
+    model, older = build(keras), build(tf_keras)
+    randomize(model)
+    record(folder, "subclassed", model, x)
+    model.save_weights(folder / "subclassed.weights.h5")
+    tf.train.Checkpoint(model=model).write(str(folder / "subclassed-checkpoint"))
+    model.export(str(folder / "subclassed-export"), verbose=False)
+    older.set_weights(model.get_weights())
+    older.save_weights(str(folder / "subclassed-keras2-checkpoint"))
+    older.save(str(folder / "subclassed-keras2"))
+
+
 def write_applications(folder):
     for name in ("ResNet50", "MobileNetV2"):
         model = getattr(keras.applications, name)(
@@ -183,6 +213,7 @@ def save_named(prefix, tensors):
 def write_all(folder):
     for write in (write_layers, write_every_format, write_applications, write_refusals, write_bert):
         write(folder)
+    write_subclassed(folder)
     write_gpt2_and_t5(folder)
 
 
