@@ -97,7 +97,7 @@ def with_optimizer(make):
 
 
 def with_probe(build):
-    """`build` fills a module and returns a function that is true if the model works: the signature `probe`."""
+    """`build` fills a module and returns the signature `probe`, which is true if the model works."""
 
     def write(folder):
         module = tf.Module()

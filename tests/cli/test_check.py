@@ -55,3 +55,27 @@ def test_could_not_check(cli, tmp_path):
     status, _, err = cli("check", GRAPHS / "tf2", "--tf", "9.9")
     assert (status, "known are 1.12 to" in err) == (2, True)
     assert cli("check", tmp_path / "nothing").status == 2
+
+
+def test_each_loader_has_a_verdict(cli):
+    command = "check", GRAPHS / "array-default", "--tf", "2.13"
+    status, out, _ = cli(*command)
+    assert status == 1
+    assert "  python   tf.saved_model.load: no (loads in 2.14 to 2.22)\n" in out
+    assert "as a default argument, which needs 2.14. [python loader; repair mends it]" in out
+    assert [cli(*command, "--loader", name).status for name in ("python", "session")] == [1, 0]
+    (report,) = cli(*command, "--json").json["graphs"]
+    assert {name: each["loads"] for name, each in report["loaders"].items()} == {"python": False, "session": True}
+    assert [(each["loaders"], each["repairable"]) for each in report["problems"]] == [(["python"], True)]
+
+
+def test_what_loads_and_then_goes_wrong(cli):
+    status, out, _ = cli("check", GRAPHS / "mutable-table", "--tf", "1.15")
+    assert (status, "can load it, but gives wrong results." in out) == (0, True)
+    assert "repair cannot mend it" in out
+    assert "no CPU kernel" in cli("check", GRAPHS / "nchw-batch-norm", "--tf", "1.15").out
+
+
+def test_a_label_is_no_alarm(cli):
+    status, out, _ = cli("check", GRAPHS / "newest", "--tf", "2.13")
+    assert (status, "ignore" in out, "differ" in out) == (0, False, False)

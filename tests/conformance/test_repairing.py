@@ -19,7 +19,7 @@ JUDGE = script("freezing_judge", "repairing_judge")
 EXACT = {"TF_ENABLE_ONEDNN_OPTS": "0"}
 PUBLIC = ("sm-basic-pitch", "sm-litert-control-flow", "sm-java-python-model", "sm-distributed-int32")
 # In 1.15 a mutable table loads empty.
-REFUSED = {"1.15": {"refused_table", "table_in_asset"}}
+REFUSED = {"1.15": {"refused_table"}}
 
 each_judge = pytest.mark.parametrize(("release", "name"), judge.JUDGES.items())
 

@@ -24,7 +24,7 @@ from tfless.graph.rewrite.repair_rules import needs_mending
 
 COVERS = (
     "This covers ops and attributes, how nodes connect, what the loaders decode, and a SavedModel's files; "
-    "not shapes, and only some kernels."
+    "not kernels or shapes, apart from two known gaps in the CPU kernels."
 )
 _HEADINGS = {
     STOPS_LOADING: "Stops loading",
@@ -123,6 +123,7 @@ class _Verdict:
     def headline(self) -> Iterator[str]:
         if self.release:
             yield self._release_line()
+            yield from self._loader_lines()
         if self.compatible:
             yield f"Loads in TensorFlow {ops.release_ranges(self.compatible)}."
         else:
@@ -130,7 +131,8 @@ class _Verdict:
         for needs in dict.fromkeys(map(tuple, reversed(self.needs.values()))):
             releases = [name for name in self.curable if tuple(self.needs[name]) == needs]
             yield f"Loads in {ops.release_ranges(releases)} given {' and '.join(needs)}."
-        yield from self._loader_lines()
+        if not self.release:
+            yield from self._loader_lines()
 
     def details(self, most_sites: int | None) -> Iterator[str]:
         """For one release, each problem with its nodes. For all, those that matter with their releases."""
@@ -157,12 +159,9 @@ class _Verdict:
         return self.release in compatible if self.release else bool(compatible)
 
     def _release_line(self) -> str:
-        able = [name for name, releases in self.by_loader.items() if self._loads(releases)]
         if self.loads:
             worst = self.findings[0].problem.effect if self.findings else HARMLESS
             line = f"TensorFlow {self.release} can load it{_CAVEATS.get(worst, '')}."
-        elif able:
-            line = f"TensorFlow {self.release} cannot load it, except with the {able[0]} loader."
         else:
             line = f"TensorFlow {self.release} cannot load it."
         if self.nearest and not self.loads:
@@ -174,7 +173,7 @@ class _Verdict:
     def _loader_lines(self) -> Iterator[str]:
         names = loader_names(self.model)
         if self.model.file.kind != "SavedModel":
-            yield f"Its loader is {names[self.loaders[0]]}."
+            yield f"  Its loader is {names[self.loaders[0]]}."
             return
         for loader, releases in self.by_loader.items():
             verdict = ops.release_ranges(releases) or "no release"

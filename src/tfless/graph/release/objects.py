@@ -119,8 +119,8 @@ def _type_spec_faults(number: int, name: str) -> Iterator[_Fault]:
     first = _TYPE_SPEC_SINCE.get(number)
     if first is None:
         message = (
-            f"a function uses the type {name!r}, whose class number {number} no release knows. Some packages, "
-            "such as TF-Agents, add theirs to the loader when they are imported."
+            f"a function uses the type {name!r}, whose class number {number} no release knows. Some "
+            "packages, such as TF-Agents, add theirs to the loader when they are imported."
         )
         yield Problem("type-spec", message, needs=f"the package that defines {name}"), None
         return
@@ -140,12 +140,36 @@ def _kind_faults(objects: Message) -> Iterator[_Fault]:
     if any(saved.HasField("captured_tensor") for saved in objects.nodes):
         message = f"a saved custom gradient captures a tensor, which needs {FIRST_WITH_CAPTURED_TENSORS}."
         yield Problem("object", message), before(FIRST_WITH_CAPTURED_TENSORS)
-    if any(saved.HasField("resource") and saved.saveable_objects for saved in objects.nodes):
+    if _has_used_mutable_table(objects):
         message = (
             "a mutable table loads empty, with no error, so every lookup gives its default value. "
             f"Its contents are restored from {FIRST_TO_RESTORE_TABLES} on."
         )
         yield Problem("table", message, WRONG_RESULTS), before(FIRST_TO_RESTORE_TABLES)
+
+
+def _has_used_mutable_table(objects: Message) -> bool:
+    """Used, that is, by more than its own upkeep. Keras's lookup layers keep one only to count words."""
+    tables, upkeep = set(), set()
+    for number, saved in enumerate(objects.nodes):
+        if saved.HasField("resource") and saved.saveable_objects:
+            tables.add(number)
+            upkeep.update(child.node_id for child in saved.children)
+            for saveable in saved.saveable_objects.values():
+                upkeep.update((saveable.save_function, saveable.restore_function))
+    if not tables:
+        return False
+    own = {name for number, saved in enumerate(objects.nodes) if number in upkeep for name in _traces(saved)}
+    return any(
+        name not in own and "adapt_step" not in name and not tables.isdisjoint(trace.bound_inputs)
+        for name, trace in objects.concrete_functions.items()
+    )
+
+
+def _traces(saved: Message) -> list[str]:
+    if saved.HasField("bare_concrete_function"):
+        return [saved.bare_concrete_function.concrete_function_name]
+    return list(saved.function.concrete_functions)
 
 
 def _broken_references(model: Model) -> Iterator[str]:
@@ -155,6 +179,7 @@ def _broken_references(model: Model) -> Iterator[str]:
     numbers = [number for name in traces for number in objects.concrete_functions[name].bound_inputs]
     for position, saved in enumerate(objects.nodes):
         kind = saved.WhichOneof("kind")
+        traces += _traces(saved)
         numbers += [child.node_id for child in saved.children]
         for slot in saved.slot_variables:
             numbers += (slot.original_variable_node_id, slot.slot_variable_node_id)
@@ -164,10 +189,6 @@ def _broken_references(model: Model) -> Iterator[str]:
             yield f"the asset of the saved object {position} is not in the model"
         elif kind == "constant" and saved.constant.operation not in top_level:
             yield f"the saved constant {saved.constant.operation!r} is not in the graph"
-        elif kind == "function":
-            traces += saved.function.concrete_functions
-        elif kind == "bare_concrete_function":
-            traces.append(saved.bare_concrete_function.concrete_function_name)
     for name in sorted(set(traces).difference(model.functions)):
         yield f"the saved function {name!r} is not in the graph"
     if max(numbers, default=-1) >= len(objects.nodes):

@@ -48,7 +48,7 @@ class Interface:
 
 
 class Body:
-    """The top level, or one function. A generic one has attributes of its own, which placeholders stand for."""
+    """The top level, or one function. A generic one has attributes, which placeholders stand for."""
 
     def __init__(self, function: str | None, readings: tuple[Reading, ...], *, is_generic: bool) -> None:
         self.function = function

@@ -32,6 +32,24 @@ def drop_bad_items(target: Target) -> None:
                 del meta.collection_def[item.key]
 
 
+def is_dead(target: Target) -> bool:
+    """Keras 3 draws an RNN's dropout masks even for inference, with recent ops, and then ignores them."""
+    return target.site is not None and target.site.node in target.body.dead
+
+
+def drop_dead_nodes(target: Target) -> None:
+    """All of the function's, since they may use one another."""
+    function = target.body.function
+    if function is None or not target.body.dead:
+        return
+    # Found afresh: other rules have since added nodes, and given old ones new inputs.
+    dead = target.bodies.fresh_body(function.signature.name).dead
+    for position in reversed(range(len(function.node_def))):
+        if function.node_def[position].name in dead:
+            del function.node_def[position]
+    target.body.dead.clear()
+
+
 def is_in_unused_function(target: Target) -> bool:
     """A file with nothing but functions is a library, and all of them are its point."""
     if target.site is None or target.site.function is None or not target.model.meta_graph.graph_def.node:

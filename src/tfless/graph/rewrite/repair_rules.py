@@ -167,6 +167,7 @@ RULES = (
         whole.can_drop_optimizers,
         exact=False,
     ),
+    Rule("removed {op}, whose result nothing uses", _OP, whole.drop_dead_nodes, whole.is_dead),
     Rule(
         "removed the functions that nothing uses",
         _OF_A_NODE,

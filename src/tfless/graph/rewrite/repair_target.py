@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tfless import ops
 from tfless.graph.model import Model
-from tfless.graph.references import data_inputs, node_of, used_functions
+from tfless.graph.references import data_inputs, node_of, upstream, used_functions
 from tfless.graph.release.lookup import Lookup, Shape
 from tfless.graph.release.problems import Finding, Problem, Site
 from tfless.graph.rewrite.builder import Builder
@@ -16,10 +16,11 @@ from tfless.proto.schema import Message
 
 
 class EditedBody(Lookup):
-    """A body that rules edit in place. They add nodes with `builder`, and remove none."""
+    """A body that rules edit in place. They add nodes with `builder`; only the last rules remove any."""
 
-    def __init__(self, model: Model, function: Message | None) -> None:
+    def __init__(self, model: Model, function: Message | None, captured: list[str]) -> None:
         super().__init__(model, function)
+        self._captured = captured  # The tensors that custom gradients take from the function by name.
         self._users: dict[str, list[Message]] = {}
         self._indexed = 0
 
@@ -36,7 +37,7 @@ class EditedBody(Lookup):
         return self._users.get(name, [])
 
     def uses(self, name: str) -> list[str]:
-        """Each reference to one of a node's outputs: by nodes, and by the function's or signatures' results."""
+        """Each reference to one of a node's outputs: in nodes, a function's results, or signatures."""
         references = [reference for node in self.users(name) for reference in data_inputs(node)]
         return [reference for reference in references if node_of(reference) == name] + self.results(name)
 
@@ -57,6 +58,20 @@ class EditedBody(Lookup):
     def same_loop_as(self, reference: str) -> list[str]:
         """What a new constant must wait for, in order to be in the same TF1 loop as a tensor."""
         return [node_of(reference)] if self._has_loops else []
+
+    @cached_property
+    def dead(self) -> set[str]:
+        """The nodes of a function that neither its results nor its side effects need."""
+        if self.function is None:
+            return set()
+        roots = [*self.function.ret.values(), *self.function.control_ret.values()]
+        # TF1's functions have effects that `control_ret` does not list.
+        for name, node in self.nodes.items():
+            op_def = self.model.op_def(node.op)
+            if op_def is None or op_def.is_stateful:
+                roots.append(name)
+        roots += self._captured
+        return set(self.nodes) - upstream(self.nodes, roots)
 
     @cached_property
     def _has_loops(self) -> bool:
@@ -84,15 +99,27 @@ class Bodies:
 
     def body(self, function: str | None) -> EditedBody:
         if function not in self._bodies:
-            stored = None if function is None else self.model.functions[function]
-            self._bodies[function] = EditedBody(self.model, stored)
+            self._bodies[function] = self.fresh_body(function)
         return self._bodies[function]
+
+    def fresh_body(self, function: str | None) -> EditedBody:
+        stored = None if function is None else self.model.functions[function]
+        return EditedBody(self.model, stored, self._captured.get(function, []))
 
     def targets(self, finding: Finding) -> Iterator[Target]:
         if not finding.sites:
             yield Target(self, finding.problem, None)
         for site in finding.sites:
             yield Target(self, finding.problem, site)
+
+    @cached_property
+    def _captured(self) -> dict[str | None, list[str]]:
+        captured: dict[str | None, list[str]] = {}
+        for saved in self.model.meta_graph.object_graph_def.nodes:
+            if saved.HasField("captured_tensor"):
+                tensor = saved.captured_tensor
+                captured.setdefault(tensor.concrete_function, []).append(tensor.name)
+        return captured
 
     @cached_property
     def served(self) -> set[str]:
