@@ -114,7 +114,8 @@ def custom_classes(keras):
             super().__init__(**options)
             self.widen = layers.Dense(4)
             self.attend = layers.MultiHeadAttention(1, 2)
-            self.rest = [layers.Dense(4), layers.LayerNormalization(), layers.Dense(4)]
+            self.tail = layers.Dense(4)
+            self.rest = [layers.Dense(4), layers.LayerNormalization(), self.tail]
 
         def call(self, x):
             x = self.widen(x)
@@ -130,6 +131,7 @@ def custom_classes(keras):
             self.body = layers.Dense(4)
             self.stages = [Block(), layers.Dense(4)]
             self._head = layers.Dense(2)
+            self.tracker = keras.metrics.Mean(name="loss")
 
         def call(self, x):
             return self._head(self.stages[1](self.stages[0](self.body(self.stem(x)))))
@@ -164,7 +166,7 @@ def randomise(model):
     """Give every weight values of its own, so that no two can be swapped unnoticed."""
     random = np.random.RandomState(2)
     for weight in model.weights:
-        if "float" in str(weight.dtype):
+        if "float" in str(weight.dtype) and not weight.name.startswith(("total", "count")):
             low = 0.2 if "variance" in weight.name else -0.7
             weight.assign(random.uniform(low, 0.7, tuple(weight.shape)).astype("float32"))
     for layer in model.layers:

@@ -23,6 +23,7 @@ def layers_of(model, prefix=""):
 
 def record(path, model, inputs=None):
     names = {w.numpy().tobytes(): getattr(w, "path", w.name).split(":")[0] for w in model.weights}
+    names = {value: name for value, name in names.items() if name not in ("total", "count")}
     outputs = None if inputs is None else np.asarray(model(inputs)).tolist()
     answer[path] = {"names": names, "layers": list(layers_of(model)), "outputs": outputs}
 
@@ -111,8 +112,8 @@ def zoo(tmp_path_factory):
 
 def wrong_names(path, names):
     """Keras may put the model's own name first."""
-    with tfless.edit(path, names="variable") as view:
-        ours = {view[name].tobytes(): name for name in view if view.info(name).role == "weight"}
+    ours = {value.tobytes(): name for name, value in weights_of(path).items()}
+    ours = {value: name for value, name in ours.items() if name not in ("total", "count")}
     assert ours.keys() == names.keys()
     return {name: names[value] for value, name in ours.items() if not f"/{names[value]}".endswith(f"/{name}")}
 
@@ -159,6 +160,8 @@ def conversions():
         yield from ((name + source, ".weights.h5", name, "weights", ()) for source in sources)
         sources = ["2-saved", "2-checkpoint", "2-weights.h5"] if name != "scaled" else ["2-saved"]
         sources += ["2.keras", "3.keras"] if name in PLAIN else []
+        if name == "subclassed":  # In this one, Keras 2 lists the metric as a layer.
+            sources.remove("2-weights.h5")
         if name == "shared":  # Untrained, so nothing shows which of its like layers are frozen.
             sources.remove("2-checkpoint")
         yield from ((name + source, ".h5", name, "weights", ()) for source in sources)

@@ -211,8 +211,11 @@ class _Reader:
         pending: list[tuple[str, str, int, tuple[int, ...]]] = [
             (name, name, child, ()) for name, child in reversed(list(self._children[number].items()))
         ]
+        layers: dict[int, Node] = {}
         while pending:
             attribute, name, child, lists = pending.pop()
+            if child in layers and attribute not in _ADDED:  # Such as in an attribute and in a list.
+                yield _Held(attribute, lists, layers[child])
             if child in seen or attribute in _ADDED:
                 continue
             seen.add(child)
@@ -225,7 +228,8 @@ class _Reader:
             elif self._is_metric(child):
                 self._leave_out(members.values())
             elif child in self._records or (not self._records and members and "0" not in members):
-                yield _Held(attribute, lists, self._layer(child, name, ancestors))
+                layers[child] = self._layer(child, name, ancestors)
+                yield _Held(attribute, lists, layers[child])
             else:
                 self._visit(child)
                 require_depth(len(lists))
@@ -266,21 +270,19 @@ class _Reader:
         is_subclassed = node.is_model and not node.children
         if node.kind == "Bidirectional":  # `layer` is only the pattern for the other two.
             held = [it for it in held if it.attribute != "layer"]
-        layers = [it.node for it in held]
-        node.children += layers
-        if is_subclassed:
-            number_members(layers, "layers")
-        in_lists: dict[tuple[str, tuple[int, ...]], list[Node]] = defaultdict(list)
-        for attribute, lists, layer in held:
-            if node.kind in classes.ATTENTIONS:
-                attribute = attribute.removeprefix("_")
-            if is_subclassed and (attribute.startswith("_") or attribute > "layers"):
-                continue
-            layer.step = None if lists else attribute
-            if len(lists) == 1:
-                in_lists[attribute, lists].append(layer)
-        for (attribute, _), members in in_lists.items():
-            number_members(members, attribute)
+        firsts: dict[Node, _Held] = {}
+        by_attribute: dict[str, list[_Held]] = defaultdict(list)
+        for it in held:
+            firsts.setdefault(it.node, it)
+            is_projection = node.kind in classes.ATTENTIONS
+            by_attribute[it.attribute.removeprefix("_") if is_projection else it.attribute].append(it)
+        node.children += firsts
+        if is_subclassed:  # Its `layers` property is visited like any list.
+            by_attribute["layers"] = [_Held("layers", (0,), layer) for layer in firsts]
+        # Last to first, so that the first visit's step is the one that stays.
+        for attribute in sorted(by_attribute, key=lambda name: (name.startswith("_"), name), reverse=True):
+            _give_steps(attribute, by_attribute[attribute])
+        held = list(firsts.values())
         for layer in self._unordered(held):
             layer.order_doubt = "may have been added to its list before or after a layer with the same shapes"
             if is_subclassed and (layer.step or "").startswith("layers/"):
@@ -329,6 +331,16 @@ class _Reader:
         return keys | {
             key for key, name in self._variables.values() if name in named and roles.of(key) == "weight"
         }
+
+
+def _give_steps(attribute: str, held: list[_Held]) -> None:
+    """Where the layers in one attribute are stored. In lists within lists, that varies with the release."""
+    layers = [it.node for it in held]
+    if all(len(it.lists) == 1 for it in held) and len(set(layers)) == len(layers):
+        number_members(layers, attribute)
+        return
+    for it in held:
+        it.node.step = None if it.lists else attribute
 
 
 def _judge_order(root: Node, file: TensorFile, trained: set[str]) -> None:
