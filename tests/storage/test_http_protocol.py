@@ -6,13 +6,13 @@ import time
 from email.utils import formatdate
 
 import pytest
-from store_servers import LONG_AGO, Reply, Scripted, part_of
 
 import tfless
 from tfless import errors
 from tfless.storage import members
 from tfless.storage.paths import as_location
 
+from store_servers import LONG_AGO, Reply, Scripted, part_of
 from stored_cases import assert_same, weights
 
 pytest.importorskip("fsspec", reason="needs tfless[remote]")
@@ -80,6 +80,12 @@ def test_a_signed_url_is_sent_as_it_is_spelled(data, target):
     with serving(data, target=target) as other, redirecting(other.url + target) as first:
         assert_same(tfless.load(first.url + NAME), TENSORS)
         assert_same(tfless.load(other.url + target), TENSORS)
+
+
+@pytest.mark.parametrize("target", ["/?id=1", "/f/abc/?dl=1"])
+def test_a_sharing_link_may_end_with_a_slash(data, target):
+    with serving(data, target=target) as server:
+        assert_same(tfless.load(server.url + target), TENSORS)
 
 
 @pytest.mark.parametrize(

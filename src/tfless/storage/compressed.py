@@ -78,8 +78,12 @@ def parsing(name: str, title: str = "archive") -> Iterator[None]:
     """Puts in our words what the standard library's archive and compression modules raise in the block."""
     try:
         yield
-    except (Error, MemoryError):
+    except Error:
         raise
+    except MemoryError:
+        raise ResourceExhaustedError(
+            f"unpacking the {title} needs more memory than there is.", path=name
+        ) from None
     except EOFError:
         raise TruncatedError(f"the {title} is truncated. Fetch it again.", path=name) from None
     except NotImplementedError as error:

@@ -77,6 +77,10 @@ class Store(ABC):
                 self._is_file[path] = self._probe(path)
         return self._is_file.get(path, False)
 
+    def is_download(self, path: str) -> bool:
+        """Whether a path that is spelled as a folder gives a file all the same."""
+        return False
+
     def require_access(self, place: RemotePath) -> None:
         for path, refusal in self.refusals.items():
             if path.startswith(place.bare_path):
@@ -176,7 +180,7 @@ class RemotePath(TreePath):
         return self.store.url.address(self.path)
 
     def is_file(self) -> bool:
-        return bool(self.name) and self.store.is_file(self.path)
+        return self.store.is_file(self.path) if self.name else self.store.is_download(self.path)
 
     def is_dir(self) -> bool:
         return self.store.is_dir(self.bare_path)

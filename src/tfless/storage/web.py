@@ -55,6 +55,12 @@ class WebStore(Store):
             return True
         return self._holds_any(path, self.folder_signs)
 
+    def is_download(self, path: str) -> bool:
+        """As a sharing link does, where the query picks the file: /f/abc/?dl=1."""
+        if not self.url.query or path != self.url.path or self.is_dir(path.removesuffix("/")):
+            return False
+        return self._probe(path)
+
     def run(self, path: str, work: Callable[[], Awaitable[Result]]) -> Result:
         result: Result = self.attempt(path, lambda: sync(self._filesystem().loop, work))
         return result
@@ -153,7 +159,10 @@ class WebFile(RemoteFile):
 
     def peek(self) -> bool:
         # Servers answer with a page for folders, and some for everything that they do not have.
-        if not _PAGE.match(self._keep(0, PEEK_BYTES)):
+        head = self._keep(0, PEEK_BYTES)
+        if self._is_redirected_to_folder and head.startswith(b"<"):  # A bucket lists itself in XML.
+            return False
+        if not _PAGE.match(head):
             return True
         return self._path == self._store.url.path and not self._is_redirected_to_folder
 

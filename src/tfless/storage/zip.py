@@ -173,7 +173,7 @@ def _decompressed(
         import lzma
 
         decompressor = lzma.LZMADecompressor(lzma.FORMAT_ALONE)
-        parts = _as_lzma_file(parts)
+        parts = _as_lzma_file(parts, member.size)
     else:
         raise NotImplementedError(f"it is compressed by method {member.method}, which tfless does not read")
     for part in parts:
@@ -182,9 +182,11 @@ def _decompressed(
             part = decompressor.unconsumed_tail if member.method == DEFLATED else b""
 
 
-def _as_lzma_file(parts: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
-    """A zip has 4 bytes before LZMA's 5 of properties. An .lzma file has 8 after them: all ones will do."""
+def _as_lzma_file(parts: Iterable[bytes | memoryview], size: int) -> Iterator[bytes | memoryview]:
+    """A zip has a version and a length before LZMA's settings. An .lzma file has a size after them."""
     rest = iter(parts)
     first = bytes(next(rest, b""))
-    yield first[4:9] + b"\xff" * 8 + first[9:]
+    settings, window = struct.unpack_from("<4xBI", first)
+    # The window is allocated at once, and need never be larger than the content. All ones: no size is given.
+    yield struct.pack("<BIq", settings, min(window, size), -1) + first[9:]
     yield from rest
