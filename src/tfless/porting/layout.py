@@ -47,17 +47,17 @@ def relayout(
         if scope in weight.scopes:  # As after names="path".
             weight.scopes = [scope]
     said = _said_kinds(weights, kinds or {})
+    unheeded = set(said.values())
     tensors: dict[str, Derived] = {}
     doubtful: dict[str, list[str]] = {}
     for layer in join_attention(list_layers(weights), even_flat=False):
         try:
-            choices = _choices(
-                layer, layout, next((said[key] for key in layer.stored_keys() if key in said), None)
-            )
+            choices = _choices(layer, layout, said.get(layer.stored_keys()[0]))
         except Misfit as misfit:
             reason = f"{layer.name} cannot be laid out for {layout}: {misfit.reason}. Or use --exclude."
             raise PortError(reason, path=file.path) from None
         first, *others = choices.values()
+        unheeded -= choices.keys()
         if any(other != first for other in others):
             doubtful[layer.name] = list(choices)
             continue
@@ -65,6 +65,9 @@ def relayout(
             if name in tensors:
                 raise PortError(f"two weights would be called {name!r}. Try --names path.", path=file.path)
             tensors[name] = _derive(value, values, layer)
+    for kind in sorted(unheeded):
+        names = [weight.name for weight in weights if said.get(weight.key) == kind]
+        raise PortError(f"{some(names)} cannot be {kind}.", path=file.path)
     if doubtful:
         name, options = next(iter(doubtful.items()))
         options.sort(key=KINDS.index)
@@ -105,6 +108,7 @@ def _choices(layer: SourceLayer, layout: str, said: str | None) -> dict[str, dic
         readings.setdefault(said, {"kernel": readings["embedding"]["embeddings"]})
     choices = {}
     failure = Misfit("it is of no known kind")
+    # A pattern may cover a whole block, whose norms are not the kernels that the user means.
     kinds = [said] if said in readings else _likely_kinds(layer)
     for kind in kinds:
         rule = next((rule for rule in BUILT_IN[layout].values() if kind in rule.converters), PLAIN)

@@ -36,7 +36,9 @@ class Comparison:
             Way(names.endings, self._short_target, False),
             Way(self._short_source, names.endings, False),
         ]
-        self.loosest = Way(lambda name: self._short_source(name) + names.endings(name), self._short_target, False)
+        self.loosest = Way(
+            lambda name: self._short_source(name) + names.endings(name), self._short_target, False
+        )
 
     def source_blocks(self, source: SourceLayer) -> list[str]:
         return [form for name in source.names for it in _blocks(name) for form in self._short_source(it)]
@@ -60,7 +62,9 @@ def namesakes(sources: list[SourceLayer], targets: list[Target], way: Way) -> Na
     theirs = index(targets, lambda target: way.target_forms(target.name))
 
     def pairs_by(which: slice) -> Namesakes:
-        ours = index(sources, lambda it: [form for name in it.names[which] for form in way.source_forms(name)])
+        ours = index(
+            sources, lambda it: [form for name in it.names[which] for form in way.source_forms(name)]
+        )
         return _unique_pairs(ours, theirs)
 
     by_any = pairs_by(slice(None))

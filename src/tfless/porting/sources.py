@@ -254,8 +254,10 @@ def _kernel_readings(weights: Weights, leaf: str, group: _Group) -> dict[str, We
     member = group.members[leaf]
     stored_scope = member.key.rpartition("/")[0]
     forget_bias = group.config.get("forget_bias", recurrent.FORGET_BIAS)
-    as_lstm = recurrent.tf1_cell("lstm", weights, forget_bias)
-    if as_lstm and (vocabulary.TF1_LSTM.search(stored_scope) or "forget_bias" in member.config):
+    is_lstm = vocabulary.TF1_LSTM.search(stored_scope) or "forget_bias" in member.config
+    may_be_lstm = is_lstm or vocabulary.RECURRENT_SCOPE.search(stored_scope)  # A cell with a name of its own.
+    as_lstm = recurrent.tf1_cell("lstm", weights, forget_bias) if may_be_lstm else {}
+    if as_lstm and is_lstm:
         return as_lstm
     if vocabulary.TF1_RNN.search(stored_scope) and (as_rnn := recurrent.tf1_cell("rnn", weights, 0.0)):
         return as_rnn
@@ -270,9 +272,7 @@ def _kernel_readings(weights: Weights, leaf: str, group: _Group) -> dict[str, We
         readings["embedding"] = {"embeddings": kernel}
     if group.kind == "EinsumDense" or (kernel.ndim == 3 and _may_be_einsum(group.scopes[0], kernel, bias)):
         readings["dense"] = weights
-    if vocabulary.RECURRENT_SCOPE.search(stored_scope):  # A TF1 cell that was given a name of its own.
-        readings |= as_lstm
-    return readings
+    return readings | as_lstm
 
 
 def _may_be_einsum(scope: str, kernel: Value, bias: Value | None) -> bool:

@@ -1,7 +1,7 @@
 """Moving the values into the model: all or nothing, on all cores, and with little memory beside the model's.
 
 Nothing is written until every weight has been read and checked. What that first pass can keep, it keeps. The
-rest is read a second time, in batches that are transposed while they are still in the processor's cache.
+rest is read a second time, in batches that go straight into the parameters' own memory.
 """
 
 from __future__ import annotations
@@ -22,12 +22,13 @@ from tfless.tensors.chunks import cut
 from tfless.tensors.file import TensorFile
 from tfless.tensors.pieces import Array, Region
 from tfless.tensors.regions import take
+from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import gather
 from tfless.tools.cast import Cast
 
-_KEPT_BYTES = 32 << 20
-_BATCH_BYTES = 4 << 20
-_STRIP = 64  # Rows that are transposed together, so that each cache line that is written is filled.
+_KEPT_BYTES = 16 << 20
+_BATCH_BYTES = 16 << 20
+_STRIP = 80  # Outputs that are transposed together. A power of two would crowd a few sets of the cache.
 
 
 class Fill(NamedTuple):
@@ -52,8 +53,10 @@ def transfer(file: TensorFile, fills: Sequence[Fill]) -> None:
 
     def check(index: int) -> tuple[Array | None, PendingChecks]:
         checks = PendingChecks()
-        array = mover.read(tasks[index], checks)
-        return (array if is_kept[index] else None), checks
+        if is_kept[index]:
+            return mover.read(tasks[index], checks), checks
+        mover.check(tasks[index], checks)
+        return None, checks
 
     checked = gather(check, range(len(tasks)), file.tuning.threads)
     _settle([checks for _, checks in checked])
@@ -120,6 +123,19 @@ class _Mover:
             return _BATCH_BYTES
         return sum(self._file.spec(key).nbytes for key in task.fill.value.stored_keys())
 
+    def check(self, task: _Task, checks: PendingChecks) -> None:
+        """Fail now if `read` would. Where only damage can make it fail, the checksum is enough."""
+        parameter, value = task.fill
+        permutation = as_permutation(value)
+        if permutation and isinstance(self._file, StoredFile):
+            key = permutation[0]
+            spec, pieces = self._file.layout(key)
+            piece = pieces[0] if len(pieces) == 1 and not self._file.stored_slices(key) else None
+            if piece and piece.crc is not None and not piece.decoder and spec.dtype == parameter.dtype:
+                checks.account(piece, key, self._file.explain)
+                return
+        self.read(task, checks)
+
     def read(self, task: _Task, checks: PendingChecks) -> Array:
         """The task's values, in the parameter's dtype and axes."""
         parameter, value = task.fill
@@ -157,12 +173,9 @@ def convert(array: Array, dtype_name: str, path: str, key: str) -> Array:
 
 
 def _copy(array: Array, memory: Array) -> None:
-    if array.ndim < 2 or array.flags.c_contiguous:
+    """A transposing copy reads with a long stride. Packing a strip first keeps those reads in the cache."""
+    if array.flags.c_contiguous:
         memory[...] = array
         return
-    slowest = int(np.argmax(np.abs(array.strides) * (np.array(array.shape) > 1)))
-    if array.ndim > 2:
-        slowest = 1  # A convolution's input channels.
-    source, target = np.moveaxis(array, slowest, 0), np.moveaxis(memory, slowest, 0)
-    for start in range(0, len(source), _STRIP):
-        target[start : start + _STRIP] = source[start : start + _STRIP]
+    for start in range(0, len(array), _STRIP):
+        memory[start : start + _STRIP] = array[start : start + _STRIP].copy(order="K")

@@ -36,7 +36,7 @@ def compare(folder, name, model):
 
 def layer(folder, name, case, sizes):
     model, source = build(case.flax, sizes), folder / f"{name}.keras"
-    by_order = name.startswith("stacked")
+    by_order = name.startswith(("stacked", "bidirectional"))
     tfless.port(source, model, by_order=by_order)
     with tfless.port_back(model, source, by_order=by_order) as view:
         assert tfless.diff(source, view).same

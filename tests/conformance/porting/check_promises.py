@@ -111,8 +111,8 @@ def everything_is_accounted_for(folder):
 @promise
 def damage_leaves_the_model_alone(folder):
     """The file is too large to be kept in memory between the check and the copy."""
-    source = dense("a", "b", shape=(2500, 2100))
-    model = nn.ModuleDict({name: nn.Linear(2500, 2100) for name in "ab"})
+    source = dense("a", "b", shape=(2500, 2101))
+    model = nn.ModuleDict({name: nn.Linear(2500, 2101) for name in "ab"})
     tfless.save(folder / "large", source, overwrite=True)
     data = folder / "large.data-00000-of-00001"
     sound = data.read_bytes()

@@ -54,7 +54,7 @@ def tune(folder, name, model, source, destination, is_channels_first=False, **op
 
 def layer(folder, name, case, sizes):
     model = eval(case.torch, vars(nn) | sizes)
-    by_order = name.startswith("stacked")
+    by_order = name.startswith(("stacked", "bidirectional"))
     tfless.port(folder / f"{name}.keras", model, by_order=by_order)
     error = compare(folder, name, model, case.is_channels_first)
     tune(
@@ -178,7 +178,9 @@ def keras_checks(folder):
         checks[f"{file} settings"] = partial(settings, folder, file)
     for ending in (".weights.h5", "-checkpoint", "-export", "-keras2", "-keras2-checkpoint"):
         file = f"subclassed{ending}"
-        checks[file] = partial(ported, folder, "subclassed", file, models.two_layers, by_order="export" in file)
+        checks[file] = partial(
+            ported, folder, "subclassed", file, models.two_layers, by_order="export" in file
+        )
     heads = next(sizes["i"] for name, _, sizes in variants("torch") if name == "attention-square")
     return checks | {
         "ResNet50": partial(

@@ -1,0 +1,120 @@
+"""Layouts need no framework. tests/conformance/test_porting.py holds them to TensorFlow's outputs."""
+
+import numpy as np
+import pytest
+
+import tfless
+from tfless.cli import main
+from tfless.porting import PortError, flat_graph
+from tfless.porting.inventory import take_inventory
+
+from support import CORPUS, DATA, needs_shared, run_python
+
+
+def arrays(**shapes):
+    random = np.random.default_rng(0)
+    return {name.replace("__", "/"): random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
+
+
+def laid_out(source, layout="torch", **options):
+    with tfless.edit(source, layout=layout, **options) as view:
+        return tfless.load(view)
+
+
+def test_names_and_axes():
+    source = arrays(
+        conv__weights=(3, 2, 4, 5),
+        conv__BatchNorm__beta=5,
+        conv__BatchNorm__moving_mean=5,
+        conv__BatchNorm__moving_variance=5,
+        mix__depthwise_weights=(3, 3, 5, 2),
+        fc__kernel=(4, 4),
+        word_embeddings=(4, 4),
+    )
+    torch, flax = laid_out(source), laid_out(source, "flax")
+    assert torch["conv.weight"][4, 3, 2, 1] == source["conv/weights"][2, 1, 3, 4]
+    assert torch["mix.weight"][7, 0, 1, 2] == source["mix/depthwise_weights"][1, 2, 3, 1]
+    assert flax["mix.kernel"][1, 2, 0, 7] == source["mix/depthwise_weights"][1, 2, 3, 1]
+    np.testing.assert_array_equal(torch["fc.weight"], flax["fc.kernel"].T)
+    np.testing.assert_array_equal(torch["word_embeddings.weight"], source["word_embeddings"])
+    np.testing.assert_array_equal(flax["word_embeddings.embedding"], source["word_embeddings"])
+    assert torch["conv.BatchNorm.weight"].tolist() == [1] * 5
+    assert {name for name in flax if "Norm" in name} == {
+        f"conv.BatchNorm.{it}" for it in ("bias", "mean", "var")
+    }
+
+
+@pytest.mark.parametrize("layout", ["torch", "flax"])
+def test_a_matrix_of_unknown_kind_is_refused_until_the_user_says(layout):
+    source = arrays(table__weights=(4, 4))
+    with pytest.raises(PortError, match=r"could be dense or embedding.*--kind 'table' dense"):
+        laid_out(source, layout)
+    (kernel,) = laid_out(source, layout, kinds={"table": "dense"}).values()
+    (table,) = laid_out(source, layout, kinds={"table": "embedding"}).values()
+    np.testing.assert_array_equal(table, source["table/weights"])
+    np.testing.assert_array_equal(kernel, table.T if layout == "torch" else table)
+
+
+@pytest.mark.parametrize(
+    "shapes, words",
+    [
+        ({"mix__kernel": (3, 3, 8, 1)}, "or depthwise"),
+        ({"heads__kernel": (8, 2, 4)}, "dense or conv"),
+        ({"gru__kernel": (2, 6), "gru__recurrent_kernel": (2, 6), "gru__bias": 6}, "reset_after=False"),
+        ({"a__b__kernel": (2, 2), "a.b__kernel": (2, 2)}, "two weights would be called 'a.b.weight'"),
+    ],
+)
+def test_refusals(shapes, words):
+    with pytest.raises(PortError, match=words):
+        laid_out(arrays(**shapes))
+
+
+def test_a_kind_that_the_weights_cannot_have_is_refused():
+    with pytest.raises(PortError, match="cannot be lstm"):
+        laid_out(arrays(fc__kernel=(3, 3)), kinds={"fc": "lstm"})
+
+
+def test_a_large_kernel_streams(tmp_path):
+    source = arrays(fc__kernel=(1500, 1100))
+    tfless.save(tmp_path / "in", source)
+    with tfless.edit(tmp_path / "in", layout="torch") as view:
+        assert view.is_splittable("fc.weight")
+        np.testing.assert_array_equal(view.lazy("fc.weight")[5:9, ::7], source["fc/kernel"].T[5:9, ::7])
+    assert (
+        main(["convert", str(tmp_path / "in"), str(tmp_path / "out.safetensors"), "--layout", "torch"]) == 0
+    )
+    np.testing.assert_array_equal(
+        tfless.load(tmp_path / "out.safetensors")["fc.weight"], source["fc/kernel"].T
+    )
+
+
+def test_optimizer_state_is_left_out():
+    names = {name.rpartition(".")[2] for name in laid_out(DATA / "checkpoints/keras")}
+    assert names == {"weight", "bias", "running_mean", "running_var"}
+
+
+def test_no_framework_is_imported():
+    script = f"import sys, tfless; tfless.edit({str(DATA / 'checkpoints/keras')!r}, layout='flax'); print(*sys.modules)"
+    assert not {"torch", "jax", "flax"} & set(run_python("-c", script, check=True).stdout.split())
+
+
+def test_a_model_is_needed():
+    with pytest.raises(TypeError, match=r"port\(source, model\)"):
+        tfless.port({}, "model.ckpt")
+
+
+@needs_shared
+def test_the_graph_says_what_the_names_do_not():
+    source, result = tfless.load(CORPUS / "gd-frozen-lstm"), laid_out(CORPUS / "gd-frozen-lstm")
+    np.testing.assert_array_equal(result["model.w1.weight"], source["model/w1"].T)
+    bias = np.split(source["rnn/basic_lstm_cell/bias"], 4)
+    np.testing.assert_array_equal(
+        result["rnn.bias_ih_l0"], np.concatenate([bias[0], bias[2] + 1, bias[1], bias[3]])
+    )
+
+
+@needs_shared
+def test_a_graph_past_the_limit_is_passed_over_with_a_note(monkeypatch):
+    monkeypatch.setattr(flat_graph, "MAX_FOLLOWED_NODES", 10)
+    with tfless.open(CORPUS / "v2-packt-lstm") as file:
+        assert "over 10 nodes" in take_inventory(file).notes[0]
