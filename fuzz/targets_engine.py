@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tfless import Error
-from tfless.formats.checkpoint.entries import places, usual_head
+from tfless.formats.checkpoint.entries import columns, usual_head, usual_heads
 from tfless.formats.checkpoint.header import read_spec
 from tfless.formats.checkpoint.slices import MAX_GAPS, find_gaps, read_slice
 from tfless.formats.checkpoint.table import unmask
@@ -30,13 +30,17 @@ def usual_entries(data):
     entries = [entry for entry in data.split(SEPARATOR) if usual_head(entry)]
     try:
         parsed = [parse("checkpoint", "BundleEntryProto", entry) for entry in entries]
-        found = list(places(entries, list(map(usual_head, entries))))
+        found = columns(entries, usual_heads(entries))
     except Error as error:
         raise AssertionError("a usual entry does not parse") from error
-    for entry, fields, place in zip(entries, parsed, found, strict=True):
+    for entry, fields, head, offset, crc in zip(entries, parsed, *found, strict=True):
         spec = read_spec(fields.dtype, fields.shape, 0)
         assert usual_head(entry) == (spec, fields.shard_id)
-        assert place == ((fields.offset, unmask(fields.crc32c)) if fields.size == spec.nbytes else None)
+        assert (offset, crc, head is not None) == (
+            fields.offset,
+            unmask(fields.crc32c),
+            fields.size == spec.nbytes,
+        )
         assert fields.offset >= 0 and not fields.slices
 
 

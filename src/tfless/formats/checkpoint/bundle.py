@@ -17,7 +17,7 @@ from tfless import dtypes
 from tfless.errors import DataLossError, Error, UnimplementedError
 from tfless.formats.checkpoint.bundle_index import Index, read_entry, read_header
 from tfless.formats.checkpoint.diagnosis import Diagnosis, Stored
-from tfless.formats.checkpoint.entries import Head, Place, usual_head
+from tfless.formats.checkpoint.entries import usual_head
 from tfless.formats.checkpoint.files import CheckpointFiles
 from tfless.formats.checkpoint.header import read_spec, to_key
 from tfless.formats.checkpoint.keys import GRAPH_KEY
@@ -90,25 +90,26 @@ class Bundle(SlicedFile):
 
     def simple_piece(self, name: str) -> SimplePiece | None:
         try:
-            head, place = self._index.usual(name)
+            (heads, offsets, crcs), row = self._index.row(name)
+            if row is None or (head := heads[row]) is None or self._big_endian != BIG_ENDIAN_HOST:
+                return None
+            return self._shards.get(head.shard) or self._shard(head.shard), offsets[row], crcs[row], head.spec
         except Error as error:
             require_damage(error.about(tensor=name))
             return None
-        return self._simple_piece(head, place)
 
     def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
-        columns = self._index.usual_in_bulk(names)
-        return map(self._simple_piece, *columns) if columns else super().simple_pieces(names)
-
-    def _simple_piece(self, head: Head | None, place: Place | None) -> SimplePiece | None:
-        if head is None or place is None or self._big_endian != BIG_ENDIAN_HOST:
-            return None
-        spec, number = head
-        shard = self._shards.get(number)
-        if shard is None and not 0 <= number < self._shard_count:
-            return None
-        offset, crc = place
-        return shard or self._shard(number), offset, crc, spec
+        columns = self._index.columns_of(names)
+        if columns is None or self._big_endian != BIG_ENDIAN_HOST:
+            return super().simple_pieces(names)
+        numbers = {head.shard for head in columns.heads if head}
+        if not all(0 <= number < self._shard_count for number in numbers):
+            return super().simple_pieces(names)
+        shards = {number: self._shard(number) for number in numbers}
+        return (
+            (shards[head.shard], offset, crc, head.spec) if head else None
+            for head, offset, crc in zip(*columns, strict=True)
+        )
 
     def _pieces(self, name: str, spec: Spec) -> Sequence[Piece]:
         if known := self._kept_pieces.get(name):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import repeat
+from itertools import count, repeat
 from typing import NamedTuple
 
 from tfless.errors import DataLossError, Error
-from tfless.formats.checkpoint.entries import Head, Place, places, usual_head, usual_heads
+from tfless.formats.checkpoint.entries import Columns, Head, columns, usual_heads
 from tfless.formats.checkpoint.header import check_version, to_key
 from tfless.formats.checkpoint.table import REMEMBERED_TABLES, Entries, Table
 from tfless.proto.schema import Message, message_class, parse
@@ -46,7 +46,8 @@ class _Parsed:
     entries: dict[str, bytes] | None = None
     slice_entries: Mapping[bytes, bytes] = {}
     heads: dict[str, Head | None] | None = None
-    places: dict[str, Place | None] | None = None
+    columns: Columns | None = None
+    rows: Mapping[str, int] = {}  # Each name's, in the columns.
 
 
 @lru_cache(maxsize=REMEMBERED_TABLES)
@@ -104,27 +105,24 @@ class Index:
             self._parsed.heads = dict(zip(entries, usual_heads(entries.values()), strict=True))
         return self._parsed.heads
 
-    def usual(self, name: str) -> tuple[Head | None, Place | None]:
-        """What the short cuts make of one entry."""
+    def row(self, name: str) -> tuple[Columns, int | None]:
+        """Columns that have this tensor, if there is one, and its row in them."""
         parsed = self._parsed
         if parsed.entries is None:  # Nobody has listed the file, so this may be the only tensor wanted.
-            entry = self.entry(name) or b""
-            head = usual_head(entry)
-            return head, next(places([entry], [head]))
-        heads = parsed.heads or self.heads()
-        if parsed.places is None:
-            found = places(list(parsed.entries.values()), list(heads.values()))
-            parsed.places = dict(zip(heads, found, strict=True))
-        return heads.get(name), parsed.places.get(name)
+            entries = [self.entry(name) or b""]
+            return columns(entries, usual_heads(entries)), 0
+        if parsed.columns is None:
+            parsed.rows = dict(zip(parsed.entries, count()))
+            parsed.columns = columns(list(parsed.entries.values()), list(self.heads().values()))
+        return parsed.columns, parsed.rows.get(name)
 
-    def usual_in_bulk(self, names: Sequence[str]) -> tuple[list[Head | None], Iterable[Place | None]] | None:
-        """The same for many, where a large index is gone through once and keeping it all would be waste."""
+    def columns_of(self, names: Sequence[str]) -> Columns | None:
+        """For a large index that is gone through once, where keeping every row would be waste."""
         if self._parsed.entries is None or self._table.contents is not None:
             return None
         entries = list(map(self._parsed.entries.get, names, repeat(b"")))
         known = self._parsed.heads
-        heads = list(map(known.get, names)) if known else usual_heads(entries)
-        return heads, places(entries, heads)
+        return columns(entries, list(map(known.get, names)) if known else usual_heads(entries))
 
     def _join(self, blocks: Iterable[Entries]) -> dict[str, bytes]:
         keys: list[bytes] = []

@@ -8,7 +8,7 @@ Protobuf allows other orders, repeats and unknown fields. Such an entry does not
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -35,8 +35,12 @@ class Head(NamedTuple):
     shard: int
 
 
-# An offset and an unmasked CRC. The collector ignores a plain tuple of numbers, and there may be a million.
-Place = tuple[int, int]
+class Columns(NamedTuple):
+    """A row for each entry. Where the head is None, the rest of the row means nothing."""
+
+    heads: list[Head | None]
+    offsets: list[int]
+    crcs: list[int]  # Unmasked.
 
 
 def usual_head(entry: bytes) -> Head | None:
@@ -64,8 +68,8 @@ def _read_head(head: bytes) -> Head | None:
     return Head(spec, fields.shard_id)
 
 
-def places(entries: Sequence[bytes], heads: Sequence[Head | None]) -> Iterator[Place | None]:
-    """Where each usual entry's bytes are, from one parse. None for the others, and where the size is wrong.
+def columns(entries: Sequence[bytes], heads: Sequence[Head | None]) -> Columns:
+    """Where each usual entry's bytes are, from one parse. One whose size is wrong loses its head.
 
     Messages that are joined end to end parse as one, so a schema with the same numbers but repeated fields
     gives a column for each. An offset of zero is not stored at all, so one is put before every entry.
@@ -74,9 +78,9 @@ def places(entries: Sequence[bytes], heads: Sequence[Head | None]) -> Iterator[P
     fields = parse("checkpoint", "BundleEntryColumns", _ZERO_OFFSET.join([b"", *rows, b""]))
     # After each of those zeros comes the entry's offset, or the next zero.
     offsets = [after for marker, after in pairwise(fields.offset[:]) if not marker]
-    columns = zip(heads, offsets, fields.size[:], _unmasked(fields.crc32c), strict=True)
-    for head, offset, size, crc in columns:
-        yield (offset, crc) if head and size == head.spec.nbytes else None
+    sized = zip(heads, fields.size[:], strict=True)
+    fitting = [head if head and head.spec.nbytes == size else None for head, size in sized]
+    return Columns(fitting, offsets, _unmasked(fields.crc32c))
 
 
 def _unmasked(crcs: Sequence[int]) -> list[int]:
