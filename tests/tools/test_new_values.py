@@ -183,3 +183,20 @@ def test_a_misspelt_keyword(tmp_path, call):
 def test_a_value_for_a_tensor_that_is_dropped():
     with pytest.raises(errors.InvalidArgumentError, match="another edit drops it"):
         tfless.edit(GPT, drop_optimizer=True, replace={"beta1_power": 0.9})
+
+
+@pytest.mark.parametrize("naming", ["key", "variable"])
+@pytest.mark.parametrize("giver", ["keras2-weights.h5", "keras2.h5", "keras2-saved-model"])
+def test_values_from_another_kind_of_model(giver, naming):
+    models = ROOT / "tests/data/keras"
+    view = tfless.edit(models / "keras3.keras", names=naming, drop_optimizer=True, replace=models / giver)
+    given = tfless.edit(models / giver, names="variable")
+    weights = {
+        name: label.variable for name, label in view.labels().items() if view.info(name).role == "weight"
+    }
+    assert len(weights) > 5
+    assert all(same(view[name], given[variable]) for name, variable in weights.items())
+    if giver != "keras2-weights.h5":
+        kernel = "head/kernel"
+        swapped = tfless.edit(view, names="variable", use_ema=True)[kernel]
+        assert same(swapped, tfless.edit(given, use_ema=True)[kernel])

@@ -26,6 +26,7 @@ class Roles:
         # Groups of averages whose weights share a name and a shape, and so were paired by their order.
         self.rivals: list[list[str]] = []
         self.metrics: set[str] = set()  # Bookkeeping: the counters of metrics.
+        self.possible_metrics: set[str] = set()  # Named like those, but weights for want of evidence.
         self.seeds: set[str] = set()  # Bookkeeping: the state of random number generators.
         self.tables: dict[str, str] = {}  # Each hash table's values, and its keys.
         # Weights that are keyed under another object, and the keys that their own paths would give them.
@@ -73,6 +74,7 @@ class Roles:
         roles.lookalikes = {name: names.get(weight) for name, weight in keys(self.lookalikes).items()}
         roles.rivals = [[names[key] for key in group if key in names] for group in self.rivals]
         roles.metrics = {names[key] for key in self.metrics if key in names}
+        roles.possible_metrics = {names[key] for key in self.possible_metrics if key in names}
         roles.seeds = {names[key] for key in self.seeds if key in names}
         roles.tables = pairs(self.tables)
         roles.expected_keys = {key: it for key, it in self.expected_keys.items() if names.get(key) == key}
@@ -86,6 +88,7 @@ class Roles:
         self.lookalikes |= other.lookalikes
         self.rivals += other.rivals
         self.metrics |= other.metrics
+        self.possible_metrics |= other.possible_metrics
         self.seeds |= other.seeds
         self.tables |= other.tables
         self.expected_keys |= other.expected_keys

@@ -85,7 +85,12 @@ def edit(
         draft = _filtered(as_file(source), names, include, exclude)
         _end_training(draft, use_ema, ema_names, drop_optimizer)
         if replace is not None:
-            new_values.replace_values(draft, as_file(replace), resize, _untyped(replace))
+            values = as_file(replace)
+            untyped = _untyped(replace)
+            if isinstance(replace, TensorFile) or not isinstance(replace, Mapping):
+                naming = "variable" if names == "key" and _shares_no_key(values, draft.source) else names
+                values = Edited(_other_file(values, naming, use_ema, ema_names, drop_optimizer))
+            new_values.replace_values(draft, values, resize, untyped)
             draft.restores_by_key = not rename
         if transform:
             new_values.transform_values(draft, transform)
@@ -95,11 +100,7 @@ def edit(
             draft = _laid_out(draft, layout, kinds)
         draft.names = renamed(draft.source, draft.names, rename)
         for given in _listed(add):
-            other = _filtered(as_file(given), names, (), ())
-            if use_ema:
-                training_state.use_any_averages(other, ema_names)
-            if drop_optimizer:
-                training_state.drop_training_state(other)
+            other = _other_file(as_file(given), names, use_ema, ema_names, drop_optimizer)
             new_values.add_tensors(draft, Edited(other))
             draft.notes += [f"{other.source.path or 'The added tensors'}: {note}" for note in other.notes]
         if target is not None:
@@ -161,6 +162,22 @@ def _end_training(draft: Draft, use_ema: bool, ema_names: list[str], drop_optimi
         training_state.drop_training_state(draft)
     if not draft.names and len(file) > len(file.index_names):
         raise InvalidArgumentError("the edits leave no tensors.", path=file.path)
+
+
+def _other_file(
+    file: TensorFile, naming: Naming, use_ema: bool, ema_names: list[str], drop_optimizer: bool
+) -> Draft:
+    """A file that gives values or tensors, named and trimmed as the source is."""
+    other = _filtered(file, naming, (), ())
+    if use_ema:
+        training_state.use_any_averages(other, ema_names)
+    if drop_optimizer:
+        training_state.drop_training_state(other)
+    return other
+
+
+def _shares_no_key(file: TensorFile, source: TensorFile) -> bool:
+    return not any(key in source for key in file if key not in file.index_names)
 
 
 def _laid_out(draft: Draft, layout: str, kinds: Mapping[str, str] | None) -> Draft:

@@ -28,7 +28,7 @@ _KEPT_TRANSFORM_BYTES = 64 << 20
 
 def replace_values(draft: Draft, values: TensorFile, resize: bool, untyped: Collection[str]) -> None:
     """`untyped` are the names whose values were Python numbers, which have no dtype to disagree with."""
-    given = _keys_of(draft, [name for name in values if name not in draft.source.index_names])
+    given = _keys_of(draft, values)
     casts: dict[DType, BulkCast] = {}
     for key, name in given.items():
         old, new = draft.source.spec(key), values.spec(name)
@@ -51,14 +51,21 @@ def replace_values(draft: Draft, values: TensorFile, resize: bool, untyped: Coll
         _replace_averages(draft, given.keys())
 
 
-def _keys_of(draft: Draft, names: Sequence[str]) -> dict[str, str]:
+def _keys_of(draft: Draft, values: TensorFile) -> dict[str, str]:
     """The key of each name. One that the edit does not use may be a key, a variable's name or a path."""
+    indexes = {*draft.source.index_names, *values.index_names}
+    names = [name for name in values if name not in indexes]
     keys = {name: key for key, name in draft.names.items()}
     if not keys.keys() >= set(names):
         for naming in ("key", "variable", "path"):
             keys = {name: key for key, name in readable_names(draft.source, naming).items()} | keys
+        keys = _average_keys(draft, values, keys) | keys
     given: dict[str, str] = {}
+    unused = []
     for name in names:
+        if keys.get(name) not in draft.names and values.roles.of(name) in ("bookkeeping", "ema"):
+            unused.append(name)
+            continue
         if name not in keys:
             reason = f"there is no such tensor to change.{did_you_mean(name, keys)} To add one, use --add."
             raise InvalidArgumentError(reason, path=draft.source.path, tensor=name)
@@ -68,7 +75,22 @@ def _keys_of(draft: Draft, names: Sequence[str]) -> dict[str, str]:
         if given.setdefault(keys[name], name) != name:
             reason = f"it is given new values twice, as {given[keys[name]]!r} and as {name!r}."
             raise InvalidArgumentError(reason, path=draft.source.path, tensor=keys[name])
+    if unused:
+        draft.notes.append(f"Not used, as the result has no such averages or bookkeeping: {some(unused)}.")
     return given
+
+
+def _average_keys(draft: Draft, values: TensorFile, keys: Mapping[str, str]) -> dict[str, str]:
+    """Each Keras has its own names for moving averages, so these are matched by their weights."""
+    own = defaultdict(list)
+    for average, weight in draft.source.roles.averages.items():
+        own[weight].append(average)
+    matched = {}
+    for name, weight in values.roles.averages.items():
+        fitting = own.get(keys.get(weight, ""), [])
+        if len(fitting) == 1:
+            matched[name] = fitting[0]
+    return matched
 
 
 def _other_shape(draft: Draft, key: str, old: Spec, new: Spec) -> Error:

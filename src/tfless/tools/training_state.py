@@ -32,6 +32,11 @@ def drop_training_state(draft: Draft) -> None:
             f"Kept {counted(len(doubtful), 'tensor')} named like slots, as nothing in the file shows that "
             f"they are: {some(doubtful, _LISTED)}. If so, drop them with --exclude."
         )
+    if doubtful := [name for key, name in draft.names.items() if key in roles.possible_metrics]:
+        draft.notes.append(
+            f"Kept what may be a metric's counters, or may be the model's own: {some(doubtful, _LISTED)}. "
+            "If they are a metric's, drop them with --exclude."
+        )
     # A model has its generators before it is compiled, so a restore looks for them.
     draft.needed_to_restore |= {key: draft.tensors[key] for key in roles.seeds if key in draft.names}
     draft.drop([*state, *roles.metrics, *roles.seeds])

@@ -221,3 +221,19 @@ def test_a_long_slot_name_is_not_looked_up_at_every_slash():
     specs = Counting(dict.fromkeys([name, "ab/ab"], spec))
     assert roles_from_names(specs).slots == {name: "ab/ab"}
     assert specs.hashed < 3 * len(name)
+
+
+@pytest.mark.parametrize(("owner", "role"), [("other", "weight"), ("train_function", "bookkeeping")])
+def test_a_total_and_a_count_are_a_metric_only_in_a_compiled_model(tmp_path, owner, role):
+    keys = [f"mean/{name}{VALUE}" for name in ("total", "count")]
+    nodes = [
+        {"children": [{"node_id": 1, "local_name": "mean"}, {"node_id": 4, "local_name": owner}]},
+        {"children": [{"node_id": 2, "local_name": "total"}, {"node_id": 3, "local_name": "count"}]},
+        *({"attributes": [{"name": "VARIABLE_VALUE", "checkpoint_key": key}]} for key in keys),
+        {},
+    ]
+    graph = message_class("checkpoint", "TrackableObjectGraph")(nodes=nodes).SerializeToString()
+    tfless.save(tmp_path / "m", dict.fromkeys([*keys, "w"], 1.0) | {"_CHECKPOINTABLE_OBJECT_GRAPH": graph})
+    assert [roles_in(tmp_path / "m")[key] for key in keys] == [role, role]
+    notes = " ".join(tfless.edit(tmp_path / "m", drop_optimizer=True).notes())
+    assert ("mean/total" in notes) == (role == "weight")

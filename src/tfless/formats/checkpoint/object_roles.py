@@ -86,6 +86,8 @@ class _Classifier:
         for node, own in enumerate(children):
             if "keras_api" in own and "metrics" in own:
                 lists.add(own["metrics"])
+            elif own.keys() >= {"keras_api", "total", "count"} and "trainable_variables" not in own:
+                metrics.add(node)  # A Mean in a Keras 2 SavedModel. A layer would list what it trains.
             elif "train_function" in own:  # A compiled Keras 2 model, which may have a Mean of its own.
                 metrics.update(
                     child for child in own.values() if children[child].keys() == {"total", "count"}
@@ -94,6 +96,10 @@ class _Classifier:
                 metrics.add(node)  # Keras 3.
         for node in lists:
             metrics.update(children[node].values())
+        for node, own in enumerate(children):
+            # So a Mean is saved, but so is a running mean of the user's that inference needs.
+            if own.keys() == {"total", "count"} and node not in metrics:
+                self._roles.possible_metrics.update(filter(None, map(self._key, own.values())))
         for metric in metrics:
             for node in children[metric].values():
                 if node not in self._trained and (key := self._key(node)):
