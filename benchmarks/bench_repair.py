@@ -20,7 +20,9 @@ def compare(title, model, copy):
     copying, _ = process(["cp", "-r", model, copy], before=clear)
     ours, peak = process([TFLESS, "repair", model, copy, "--tf", "2.4"], before=clear)
     note = f"check {checking:.2f} s, copy {copying:.2f} s; {peak:.0f} MB"
-    return Row(f"`repair`, ResNet50 from {title}", ours, "`check`, then `cp -r`", checking + copying, 0.5, note)
+    return Row(
+        f"`repair`, ResNet50 from {title}", ours, "`check`, then `cp -r`", checking + copying, 0.5, note
+    )
 
 
 def run(scratch):

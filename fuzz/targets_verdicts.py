@@ -1,10 +1,11 @@
 """What the release check decodes around a graph's nodes, and the repairs."""
 
+from graph import cases
+
 from tfless import graph
 from tfless.graph.rewrite.repair_rules import needs_mending
 from tfless.proto.schema import message_class, parse
 
-from graph import cases
 from support import DATA
 from targets import target
 

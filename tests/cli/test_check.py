@@ -65,7 +65,10 @@ def test_each_loader_has_a_verdict(cli):
     assert "as a default argument, which needs 2.14. [python loader; repair mends it]" in out
     assert [cli(*command, "--loader", name).status for name in ("python", "session")] == [1, 0]
     (report,) = cli(*command, "--json").json["graphs"]
-    assert {name: each["loads"] for name, each in report["loaders"].items()} == {"python": False, "session": True}
+    assert {name: each["loads"] for name, each in report["loaders"].items()} == {
+        "python": False,
+        "session": True,
+    }
     assert [(each["loaders"], each["repairable"]) for each in report["problems"]] == [(["python"], True)]
 
 

@@ -19,7 +19,9 @@ def test_the_committed_verdicts_are_tensorflows(release, name, tmp_path):
     found, answers = judge.verdicts(name, paths)
     committed = recorded.read()
     assert found == release
-    assert {key: (mark, error) for key, (mark, error) in answers.items() if mark != committed[key][release]} == {}
+    assert {
+        key: (mark, error) for key, (mark, error) in answers.items() if mark != committed[key][release]
+    } == {}
 
 
 # Imports in batches, each in a process of its own, because some shape functions crash.

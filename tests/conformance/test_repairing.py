@@ -41,6 +41,8 @@ class Trials:
         # The newest runs the originals, its own copies, and the oldest's, which have the most changes.
         asked = {("original", name): path for name, path in self.originals.items()}
         asked |= {key: path for key, path in self.copies.items() if key[0] in ("1.15", "2.22")}
+        for name in ("keras2-trained", "sm-basic-pitch"):  # Only the newest's copies lose the optimizer.
+            asked.pop(("1.15", name), None)
         self.in_newest = self.run("TF", asked)
 
     def _repair(self, release, name, path):
@@ -82,7 +84,9 @@ def trials(tmp_path_factory):
 
 
 def is_close(found, expected):
-    if {key: value[:2] for key, value in found.items()} != {key: value[:2] for key, value in expected.items()}:
+    if {key: value[:2] for key, value in found.items()} != {
+        key: value[:2] for key, value in expected.items()
+    }:
         return False
     pairs = [(found[key][2], expected[key][2]) for key in expected]
     return all(ours == theirs or np.allclose(ours, theirs, rtol=0, atol=1e-5) for ours, theirs in pairs)
@@ -155,4 +159,6 @@ def test_a_tflearn_checkpoint_restores(tmp_path):
     given = str(tmp_path / "model.meta"), str(prefix)
     restored = ask_judge("TF", JUDGE + "answer = restore_meta(*given)", given)
     assert restored
-    assert restored == {name: array.tolist() for name, array in tfless.load(prefix).items() if name in restored}
+    assert restored == {
+        name: array.tolist() for name, array in tfless.load(prefix).items() if name in restored
+    }

@@ -29,7 +29,7 @@ def graph_text(nodes, rest=""):
     return "".join(f"node {{ {text} }}\n" for text in nodes) + rest
 
 
-FLOAT = "type: DT_FLOAT"
+FLOAT, INT = "type: DT_FLOAT", "type: DT_INT32"
 C, IMAGE = const("c"), const("c", shape=(1, 1, 1, 1))
 ONES = "list { i: [1, 1, 1, 1] }"
 
@@ -292,19 +292,34 @@ def _in_restore_function(nodes):
     return edit
 
 
+def _gathering(handle_data):
+    def edit(function):
+        text = f"""
+            signature {{ input_arg {{ name: "w" type: DT_RESOURCE {handle_data} }} is_stateful: true }}
+            attr {{ key: "_input_shapes" value {{ list {{ shape {{}} }} }} }}
+            node_def {{ {const("at", "DT_INT32")} }}
+            node_def {{ {node("n", "ResourceGatherNd", "w", "at:output:0", dtype=FLOAT, Tindices=INT)} }}
+        """
+        function.MergeFrom(parse_text("graph", "FunctionDef", text.encode()))
+
+    return edit
+
+
 # Faults of a function as a whole.
 FUNCTIONS = {
     "lost-result": lambda function: function.signature.output_arg.add(name="out", type="DT_FLOAT"),
     "lost-effect": lambda function: function.signature.control_output.append("gone"),
     "recursive": lambda function: function.node_def.add(name="again", op="inner"),
+    "gather": _gathering("handle_data { dtype: DT_FLOAT shape { dim { size: 2 } } }"),
+    "gather-of-no-shape": _gathering(""),
 }
 
 
 def _write_functions(path):
     for name, edit in FUNCTIONS.items():
         for place in ("uncalled", "called"):
-            if (name, place) == ("recursive", "called"):
-                continue  # Shape inference would never end.
+            if place == "called" and not name.startswith("lost"):
+                continue  # Shape inference would never end, or the call would lack its argument.
             graph = _placed([], place)
             edit(graph.library.function[0])
             for base in ("tf1", "tf2"):

@@ -43,12 +43,16 @@ def in_python(path, name):
 def in_c(path):
     """The error from the loader that Serving, C and Java share; empty if none. It has no soft placement."""
     with open("/proc/self/maps") as maps:
-        files = {line.split()[-1] for line in maps if "tensorflow_cc" in line or "tensorflow_internal" in line}
+        files = {
+            line.split()[-1] for line in maps if "tensorflow_cc" in line or "tensorflow_internal" in line
+        }
     c = next(each for each in map(ctypes.CDLL, files) if hasattr(each, "TF_LoadSessionFromSavedModel"))
     for function in (c.TF_NewSessionOptions, c.TF_NewGraph, c.TF_NewStatus):
         function.restype = ctypes.c_void_p
     c.TF_Message.restype = ctypes.c_char_p
-    options, graph, status = map(ctypes.c_void_p, (c.TF_NewSessionOptions(), c.TF_NewGraph(), c.TF_NewStatus()))
+    options, graph, status = map(
+        ctypes.c_void_p, (c.TF_NewSessionOptions(), c.TF_NewGraph(), c.TF_NewStatus())
+    )
     tags = (ctypes.c_char_p * 1)(b"serve")
     c.TF_LoadSessionFromSavedModel(options, None, path.encode(), tags, 1, graph, None, status)
     return c.TF_Message(status).decode()[:600]

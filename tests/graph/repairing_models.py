@@ -48,8 +48,10 @@ def growing_list(module):
 
 
 def array_defaults(module):
-    weights, bias = noise(3, 3), tf.constant(noise(3))
-    module.layer = tf.function(lambda x, w=weights, b=bias, times=np.int32([2]): (x @ w + b) * tf.cast(times, x.dtype))
+    weights, bias, twice = noise(3, 3), tf.constant(noise(3)), np.int32([2])
+    module.layer = tf.function(
+        lambda x, w=weights, b=bias, times=twice: (x @ w + b) * tf.cast(times, x.dtype)
+    )
     return lambda x: module.layer(x)
 
 

@@ -32,7 +32,9 @@ def ops_after(message, release):
 
 
 def test_only_what_is_needed_is_changed():
-    changes = {release: graph.repair(GRAPHS / "newest", release).changes for release in ("2.4", "2.9", "2.13")}
+    changes = {
+        release: graph.repair(GRAPHS / "newest", release).changes for release in ("2.4", "2.9", "2.13")
+    }
     replaced = "exact: replaced DisableCopyOnRead with NoOp (1 node)"
     assert list(map(str, changes["2.4"])) == ["exact: deleted VarHandleOp's debug_name (1 node)", replaced]
     assert list(map(str, changes["2.9"])) == [replaced]

@@ -1,4 +1,4 @@
-"""Nodes that load, and then find no kernel or device to run on."""
+"""Nodes that fit their op's definition, and still lack a kernel, a device or a shape."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from tfless.graph.release.lookup import Lookup
 from tfless.graph.release.problems import (
     FAILS_WHEN_RUN,
     NEEDS_DEVICE,
+    PYTHON,
     Findings,
     Problem,
     Site,
@@ -19,6 +20,7 @@ from tfless.proto.schema import Message
 
 FIRST_WITH_NCHW_BATCH_NORM = "2.1"
 FIRST_WITH_GROUPED_CONVOLUTION = "2.5"
+FIRST_TO_READ_HANDLE_DATA = "2.5"
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 
 _is_on_every_machine = re.compile(
@@ -39,9 +41,28 @@ def check_kernels(
             message = f"there is no CPU kernel for {what} before {first}."
             problem = Problem("kernel", message, FAILS_WHEN_RUN, op=node.op)
             sites.setdefault((problem, before(first)), []).append(Site(node.name, function))
+        elif node.op == "ResourceGatherNd":
+            _check_gather(node, body, readings, found)
     for (problem, releases), where in sites.items():
         for reading in readings:
             found.add(problem._replace(loaders=reading.loaders), reading.among(releases), where)
+
+
+def _check_gather(node: Message, body: Lookup, readings: Sequence[Reading], found: Findings) -> None:
+    """Python's loader takes a variable's shape from the function's argument, or else that of its handle."""
+    if body.function is None or len(node.input) < 2 or body.shape(node.input[0]) != ():
+        return
+    signature, indices = body.function.signature, body.shape(node.input[1])
+    handle = next((arg for arg in signature.input_arg if arg.name == node.input[0]), None)
+    if handle is None or not indices or not indices[-1]:
+        return
+    message = "the loader takes the variable of a ResourceGatherNd for a scalar, and refuses its indices."
+    releases = before(FIRST_TO_READ_HANDLE_DATA) if handle.handle_data else None
+    for reading in readings:
+        if reading.loaders == (PYTHON,):
+            reading.report(
+                found, Problem("shape", message, op=node.op), releases, [Site(node.name, signature.name)]
+            )
 
 
 def _pinned(device: str) -> Problem:

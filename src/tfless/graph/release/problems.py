@@ -22,7 +22,7 @@ PYTHON, SESSION = LOADERS = ("python", "session")
 
 # docs/graphs.md says what each means.
 KINDS = (
-    *("unknown-op", "custom-op", "deprecated-op", "version", "input", "wiring", "branches"),
+    *("unknown-op", "custom-op", "deprecated-op", "version", "input", "wiring", "branches", "shape"),
     *("unknown-attr", "default-attr", "missing-attr", "attr-type", "attr-value", "dtype"),
     *("collection", "saver", "set-up", "signature", "variable", "asset", "not-saved-model"),
     *("keras-optimizer", "default-argument", "type-spec", "object", "table", "kernel", "device"),

@@ -126,6 +126,23 @@ def grow_list_first(target: Target) -> None:
     delete_attr(target)
 
 
+def has_known_dtype(target: Target) -> bool:
+    return target.attr("dtype").type in dtypes.BY_ENUM
+
+
+def read_before_gathering(target: Target) -> None:
+    node, dtype = target.node, target.attr("dtype").type
+    handle = ops.TensorRef(node.input[0], "resource")
+    # It waits for what the gather did, so that it sees the same writes.
+    after = control_inputs(node)
+    value = target.body.builder.add(
+        "ReadVariableOp", handle, dtype=dtype, name=f"{node.name}/read", after=after
+    )
+    node.input[0] = value.name
+    target.retype("GatherNd")
+    node.attr["Tparams"].type = dtype
+
+
 def can_transpose_batch_norm(target: Target) -> bool:
     """A signature that gives one of the statistics names a node that is about to have only one output."""
     named = [] if target.body.function is not None else target.body.results(target.node.name)

@@ -132,6 +132,12 @@ RULES = (
         ops=("FusedBatchNormV3",),
     ),
     Rule(
+        "replaced {op} with a read and GatherNd",
+        ("shape",),
+        nodes.read_before_gathering,
+        nodes.has_known_dtype,
+    ),
+    Rule(
         "ran {op} as NHWC, between two Transposes",
         ("kernel",),
         nodes.transpose_batch_norm,
