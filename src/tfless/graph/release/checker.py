@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from graphlib import CycleError, TopologicalSorter
 from weakref import WeakKeyDictionary
 
@@ -32,29 +33,38 @@ _graph_findings: WeakKeyDictionary[Model, Findings] = WeakKeyDictionary()
 
 def find_problems(model: Model) -> Findings:
     if model not in _graph_findings:
-        _graph_findings[model] = _check_graph(model)
+        _graph_findings[model] = _check_graph(model, every_release(), ())
     found = _graph_findings[model].copy()
     check_files(model, found)
     return found
 
 
-def _check_graph(model: Model) -> Findings:
+def find_problems_in(model: Model, release: str, sound_functions: Collection[str]) -> Findings:
+    """Quicker, but complete only for `release`. The nodes of `sound_functions` are taken on trust."""
+    found = _check_graph(model, [release], sound_functions)
+    check_files(model, found)
+    return found
+
+
+def _check_graph(model: Model, releases: Collection[str], skipped: Collection[str]) -> Findings:
     found = Findings()
     if model.has_objects:
         check_objects(model, found)
     _check_versions(model, found)
-    _check_nodes(model, found)
+    _check_nodes(model, releases, skipped, found)
     top_level = Lookup(model, None)
     check_collections(top_level, found)
     check_entry_points(top_level, found)
     return found
 
 
-def _check_nodes(model: Model, found: Findings) -> None:
+def _check_nodes(model: Model, releases: Collection[str], skipped: Collection[str], found: Findings) -> None:
     by_body = readings(model)
-    uses, wiring = Uses(model), Wiring(model, found)
+    uses, wiring = Uses(model, set(releases)), Wiring(model, found)
     for function, nodes in bodies(model.meta_graph.graph_def):
         name = function.signature.name if function else None
+        if name in skipped:
+            continue
         body = Body(name, by_body[name], is_generic=bool(function and function.signature.attr))
         members = list(nodes)
         wiring.check(body, function, members, [uses.add(node, body) for node in members])

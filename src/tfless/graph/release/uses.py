@@ -6,7 +6,7 @@ each distinct pair rather than for each node and release.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from tfless import ops
@@ -77,8 +77,11 @@ class Use:
 
 
 class Uses:
-    def __init__(self, model: Model) -> None:
+    """Ports are worked out only for `releases`."""
+
+    def __init__(self, model: Model, releases: Collection[str]) -> None:
         self._model = model
+        self._releases = releases
         self._ops: dict[str, tuple[list[Version], set[str]]] = {}
         self._interfaces: dict[Hashable, Interface] = {}
         self.by_key: dict[Hashable, Use] = {}
@@ -118,10 +121,11 @@ class Uses:
 
     def _interface(self, node: Message, versions: list[Version]) -> Interface:
         variants = []
-        for op_def, releases in versions:
+        for op_def, having in versions:
+            releases = tuple(release for release in having if release in self._releases)
             if op_def is None and self._model.is_custom(node.op):
                 op_def = self._model.writer_ops.get(node.op)
-            if op_def is not None:
+            if op_def is not None and releases:
                 values = attr_values(node, op_def)
                 inputs = resolve_ports(op_def.input_arg, values)
                 outputs = resolve_ports(op_def.output_arg, values)

@@ -9,7 +9,7 @@ from tfless import ops
 from tfless.errors import InvalidArgumentError, UnimplementedError, printable
 from tfless.formats.graphdef.file import GraphFile
 from tfless.graph.model import Model, load
-from tfless.graph.release.checker import find_problems
+from tfless.graph.release.checker import find_problems_in
 from tfless.graph.release.loaders import chosen_loaders
 from tfless.graph.release.problems import KINDS, LOADERS, Finding, Site, since
 from tfless.graph.rewrite.repair_rules import RULES, Rule, needs_mending, rules_for
@@ -81,10 +81,12 @@ def repair(
     sites: dict[tuple[str, bool], dict[Site, None]] = {}
     remaining: list[Finding] = []
     for meta in file.meta_graphs:
-        for is_last in [False] * _MOST_ROUNDS + [True]:
+        sound: set[str] = set()
+        for number in range(_MOST_ROUNDS + 1):
             model = Model(file, meta, original.place)  # A new one, since a Model keeps what it works out.
-            found = _to_mend(model, release, loaders, left)
-            if is_last or not _mend(model, found, release, sites):
+            found = _to_mend(find_problems_in(model, release, sound).seen_by(loaders), release, left)
+            sound = _sound_functions(model, found)
+            if number == _MOST_ROUNDS or not _mend(model, found, release, sites):
                 remaining += found
                 break
     if remaining:
@@ -101,12 +103,19 @@ def _kinds(leave: Collection[str]) -> set[str]:
     return kinds
 
 
-def _to_mend(model: Model, release: str, loaders: tuple[str, ...], left: set[str]) -> list[Finding]:
+def _to_mend(findings: list[Finding], release: str, left: set[str]) -> list[Finding]:
     return [
         found
-        for found in find_problems(model).seen_by(loaders)
+        for found in findings
         if release in found.releases and needs_mending(found.problem) and found.problem.kind not in left
     ]
+
+
+def _sound_functions(model: Model, findings: list[Finding]) -> set[str]:
+    """Those with nothing to mend. No rule edits them, so the next round need not read them again."""
+    if any(found.problem.kind == "wiring" and not found.sites for found in findings):
+        return set()  # A fault of some function as a whole.
+    return set(model.functions) - {site.function for found in findings for site in found.sites}
 
 
 def _mend(
