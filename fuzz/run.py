@@ -31,13 +31,14 @@ def all_targets():
     return targets.TARGETS
 
 
-def fuzz(name, folder, seconds, inputs):
+def fuzz(name, folder, seconds, inputs, is_guided):
     """Run one target in this process. libFuzzer never returns."""
     import atheris
 
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     corpus, findings = folder / "corpus", folder / "findings"
-    with atheris.instrument_imports(include=["tfless"]):
+    # libFuzzer needs some coverage to run at all.
+    with atheris.instrument_imports(include=["tfless"] if is_guided else ["mutate"]):
         from tfless import Error
 
         from mutate import mutate
@@ -62,6 +63,8 @@ def fuzz(name, folder, seconds, inputs):
             attempt(seed.read_bytes())
         length = f"-runs={inputs}" if inputs else f"-max_total_time={seconds}"
         flags = [length, f"-timeout={SECONDS_AN_INPUT}", "-print_final_stats=1"]
+        if not is_guided:
+            flags.append("-keep_seed=1")
         atheris.Setup(
             [sys.argv[0], str(corpus), f"-artifact_prefix={findings}/", *flags],
             attempt,
@@ -70,12 +73,14 @@ def fuzz(name, folder, seconds, inputs):
         atheris.Fuzz()
 
 
-def supervise(name, work, seconds, inputs):
+def supervise(name, work, seconds, inputs, is_guided):
     """Run one target in a new process and print its line. Returns whether it found nothing."""
     for part in ("corpus", "findings"):
         (work / name / part).mkdir(parents=True, exist_ok=True)
     command = [sys.executable, __file__, name, "--work", work, "--seconds", str(seconds), "--in-process"]
     command += ["--inputs", str(inputs)]
+    if not is_guided:
+        command.append("--unguided")
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(command, cwd=scratch, capture_output=True, errors="replace")
     inputs = sum(map(int, re.findall(r"number_of_executed_units: (\d+)", done.stderr)))
@@ -94,12 +99,15 @@ def main():
     parser.add_argument("names", nargs="*", metavar="TARGET", help="functions in targets*.py; default: all")
     parser.add_argument("--seconds", type=int, default=60, help="for each target")
     parser.add_argument("--inputs", type=int, default=0, help="stop after this many, rather than by time")
+    parser.add_argument(
+        "--unguided", action="store_true", help="only mutate the corpus so far; several times as quick"
+    )
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "tfless-fuzz"))
     parser.add_argument("--replay", type=Path, metavar="FILE", help="run one finding again")
     parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.in_process:
-        fuzz(args.names[0], args.work / args.names[0], args.seconds, args.inputs)
+        fuzz(args.names[0], args.work / args.names[0], args.seconds, args.inputs, not args.unguided)
     targets = all_targets()
     if args.replay:
         finding = args.replay.resolve()
@@ -108,7 +116,8 @@ def main():
     if unknown := set(args.names) - targets.keys():
         parser.error(f"no target {', '.join(unknown)}; choose from {', '.join(targets)}")
     clean = [
-        supervise(name, args.work.resolve(), args.seconds, args.inputs) for name in args.names or targets
+        supervise(name, args.work.resolve(), args.seconds, args.inputs, not args.unguided)
+        for name in args.names or targets
     ]
     return int(not all(clean))
 
