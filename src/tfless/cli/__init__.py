@@ -30,7 +30,7 @@ COMMANDS = {
     "graph": "describe a model: its signatures, ops, nodes or layers",
     "check": "say which TensorFlow releases can load a model",
     "freeze": "turn a model's variables into constants, in one .pb file",
-    "repair": "write a copy of a model that an older TensorFlow loads",
+    "repair": "write a copy of a model that a given TensorFlow loads",
     "run": "run a script whose `import tensorflow` only reads checkpoints",
     "op": "print an op's signature and history",
     "inspect-checkpoint": "the flags and output of TensorFlow's inspect_checkpoint",
