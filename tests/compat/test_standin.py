@@ -28,7 +28,8 @@ def test_every_spelling(tmp_path):
         v1.disable_v2_behavior(), v1.disable_eager_execution(), tf.config.set_visible_devices([], "GPU")
         tf.get_logger().setLevel("ERROR"), v1.logging.set_verbosity(v1.logging.INFO), v1.logging.info("%d", 7)
         assert tf.__version__.startswith("2.") and importlib.util.find_spec("tensorflow")
-        assert train.checkpoint_exists(path) and tf.io.gfile.exists(path + ".index") and not tf.gfile.Exists(path)
+        assert train.checkpoint_exists(path) and tf.io.gfile.exists(path + ".index")
+        assert not tf.gfile.Exists(path)
         assert tf.contrib.framework.list_variables(path) == tf2.train.list_variables(path) != []
         assert tf.compat.as_str(b"a") == "a" and tf.compat.as_bytes("a") == b"a"
         for module in (train, pywrap_tensorflow, py_checkpoint_reader):
@@ -58,7 +59,7 @@ def test_what_would_compute_says_why_not(tmp_path):
         tmp_path,
         """
         import tensorflow as tf
-        for code in ("tf.Variable(1)", "tf.train.Saver", "import tensorflow.keras", "from tensorflow import nn"):
+        for code in ("tf.Variable(1)", "tf.train.Saver", "import tensorflow.nn", "from tensorflow import nn"):
             try:
                 exec(code)
             except Exception as error:

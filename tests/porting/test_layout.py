@@ -94,8 +94,9 @@ def test_optimizer_state_is_left_out():
 
 
 def test_no_framework_is_imported():
-    script = f"import sys, tfless; tfless.edit({str(DATA / 'checkpoints/keras')!r}, layout='flax'); print(*sys.modules)"
-    assert not {"torch", "jax", "flax"} & set(run_python("-c", script, check=True).stdout.split())
+    script = "import sys, tfless; tfless.edit(sys.argv[1], layout='flax'); print(*sys.modules)"
+    done = run_python("-c", script, DATA / "checkpoints/keras", check=True)
+    assert not {"torch", "jax", "flax"} & set(done.stdout.split())
 
 
 def test_a_model_is_needed():

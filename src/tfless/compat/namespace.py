@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
+from importlib import import_module
 from typing import Any, NoReturn
 
 from tfless import dtypes, errors, train
@@ -14,13 +16,16 @@ from tfless.ops import TensorShape
 
 VERSION = "2.22.0"  # The release whose readers tfless is held to.
 
+# TensorFlow's flags are Abseil's, so they work where that is installed.
+BORROWED = {"flags": "absl.flags", "app.flags": "absl.flags"}
+
 Members = dict[str, Any]
 
 
 def why_not(name: str) -> str:
     return (
-        f"{name} is not available: this `tensorflow` is tfless, which reads checkpoints and files but does not "
-        "build or run models. Use the real TensorFlow for this part, or tfless.port to move the weights."
+        f"{name} is not available: this `tensorflow` is tfless, which reads checkpoints and files but "
+        "does not build or run models. Use the real TensorFlow for that, or tfless.port to move weights."
     )
 
 
@@ -86,9 +91,8 @@ def _logging() -> Members:
 def _errors() -> Members:
     members: Members = {name: value for name, value in vars(errors).items() if name.endswith("Error")}
     # tfless raises none of these, but scripts name them in `except`.
-    for name in (
-        "Aborted Cancelled DeadlineExceeded FailedPrecondition Internal OutOfRange Unauthenticated Unknown"
-    ).split():
+    names = "Aborted Cancelled DeadlineExceeded FailedPrecondition Internal OutOfRange Unauthenticated"
+    for name in (*names.split(), "Unknown"):
         members.setdefault(f"{name}Error", type(f"{name}Error", (errors.OpError,), {}))
     return members
 
@@ -114,15 +118,19 @@ def _files() -> tuple[Members, Members]:
     return newer, older | {"Open": gfile.GFile, "FastGFile": gfile.GFile, "MkDir": gfile.makedirs}
 
 
+def _run_app(main: Any = None, argv: list[str] | None = None) -> None:
+    import_module("absl.app").run(main or sys.modules["__main__"].main, argv)
+
+
 def _nothing(names: str) -> Members:
     return dict.fromkeys(names.split(), _do_nothing)
 
 
 def _modules() -> Mapping[str, Members]:
-    types = {name: dtypes.as_dtype(name) for name in (*dtypes.BY_NAME, "half", "double")}
+    types: Members = {name: dtypes.as_dtype(name) for name in (*dtypes.BY_NAME, "half", "double")}
     types |= {"DType": dtypes.DType, "as_dtype": dtypes.as_dtype}
     readers = {name: getattr(train, name) for name in train.__all__}
-    text = {"as_str": _as_text, "as_text": _as_text, "as_bytes": _as_bytes}
+    text: Members = {"as_str": _as_text, "as_text": _as_text, "as_bytes": _as_bytes}
     text |= {"as_str_any": _as_str_any, "path_to_str": _path_to_str}
     devices = dict.fromkeys(
         ("list_physical_devices", "list_logical_devices", "get_visible_devices"), _no_devices
@@ -149,6 +157,7 @@ def _modules() -> Mapping[str, Members]:
     }
     return {
         "": top,
+        "app": {"run": _run_app},
         "autograph": _nothing("set_verbosity"),
         "compat": text,
         "config": devices,

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
-from tfless.compat.namespace import MODULES, why_not
+from tfless.compat.namespace import BORROWED, MODULES, why_not
 from tfless.errors import InvalidArgumentError
 
 _ROOT = "tensorflow"
@@ -47,8 +47,11 @@ class _Module(ModuleType):
 
     def __getattr__(self, name: str) -> object:
         full_name = f"{self.__name__}.{name}"
-        if name.isidentifier() and _path_below_root(full_name) in MODULES:
+        path = _path_below_root(full_name)
+        if name.isidentifier() and path in MODULES:
             return import_module(full_name)
+        if path in BORROWED and find_spec("absl"):
+            return import_module(BORROWED[path])
         if name.startswith("__"):
             raise AttributeError(name)
         raise AttributeError(why_not(full_name))

@@ -1,7 +1,6 @@
-"""`tfless.port_back`: a PyTorch or Flax model's weights, in the names and axes of the file that they came from."""
+"""`tfless.port_back`: a model's weights, in the names and axes of the file that they came from."""
 
 from __future__ import annotations
-
 
 from typing import Any
 

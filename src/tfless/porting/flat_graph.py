@@ -67,7 +67,7 @@ class _Flattener:
         self._room -= len(protos) + len(arguments) + 1
         if self._room < 0 or depth > _DEEPEST_CALL:
             raise ResourceExhaustedError(
-                f"with its functions in place, the graph has over {MAX_FOLLOWED_NODES:,} nodes, or calls itself.",
+                f"with its functions in place, it has over {MAX_FOLLOWED_NODES:,} nodes, or calls itself.",
                 path=self._model.path,
             )
         body = _Body({}, {}, arguments)

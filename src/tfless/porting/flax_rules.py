@@ -71,7 +71,7 @@ def fused_lstm(weights: Weights, target: Target) -> dict[str, Value]:
 
 
 def lstm(weights: Weights, target: Target) -> dict[str, Value]:
-    values = {}
+    values: dict[str, Value] = {}
     places = {
         "kernel": [f"{gate}.kernel" for gate in _INPUT_GATES],
         "recurrent_kernel": [f"{gate}.kernel" for gate in _STATE_GATES],
@@ -109,15 +109,12 @@ def attention(weights: Weights, target: Target) -> dict[str, Value]:
     for name, module in zip(PROJECTIONS, _PROJECTIONS, strict=True):
         for leaf, value in conversions.projection(weights, name).items():
             parameter = f"{module}.{leaf}"
-            values[parameter] = value
             shape = target.shape(parameter)
-            if shape is None:
-                continue
-            # BERT keeps its heads in one axis. And a wrong number of heads is better reported as that.
-            heads = 0 if name == "attention_output" or leaf == "bias" else 1
-            same_rest = value.shape[:heads] == shape[:heads] and (heads or value.shape[-1] == shape[-1])
-            if leaf == "bias" or same_rest:
-                values[parameter] = value.reshape(*shape)
+            # BERT keeps its heads in one axis. And a wrong number of heads is best reported as that.
+            width = -1 if module == "out" else 0
+            if shape and (leaf == "bias" or value.shape[width] == shape[width]):
+                value = value.reshape(*shape)
+            values[parameter] = value
     return values
 
 

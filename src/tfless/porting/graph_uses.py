@@ -39,10 +39,7 @@ class Use(NamedTuple):
 def find_uses(model: Model, shapes: Mapping[str, tuple[int, ...]], is_frozen: bool) -> list[Use]:
     """The layers in the order of the graph. A weight is in one at most: the first to use it."""
     ops = flatten(model)
-    if is_frozen:
-        keys = {op: op.key for op in ops if op.kind == "Const"}
-    else:
-        keys = _variable_keys(ops)
+    keys = {op: op.key for op in ops if op.kind == "Const"} if is_frozen else _variable_keys(ops)
     finder = _Finder({op: key for op, key in keys.items() if key in shapes}, shapes)
     uses = []
     taken: set[str] = set()

@@ -1,4 +1,4 @@
-"""Every weight of a source, with all that the file says of it: from its config, else its graph, else its name."""
+"""Every weight of a source, and what the file says of it: its config, else its graph, else its name."""
 
 from __future__ import annotations
 
@@ -178,7 +178,7 @@ def _attribute_path(key: str) -> list[str]:
 
 
 def _pair_affixes(weights: list[Weight]) -> None:
-    """Make a layer of `conv1_w` and `conv1_b`, of `W2` and `b2`, and of BERT's `output_weights` and its bias."""
+    """Make a layer of `conv1_w` and `conv1_b`, of `W2` and `b2`, and of BERT's `output_*`."""
     pairs: dict[tuple[str, str], dict[str, Weight]] = defaultdict(dict)
     for weight in weights:
         if weight.leaf not in LEAVES and (found := split_affix(weight.leaf)):
@@ -213,7 +213,7 @@ def _read_uses(original: TensorFile, keys: Mapping[str, str]) -> list[Use]:
 def _follow_graph(weights: list[Weight], uses: list[Use], is_frozen: bool) -> list[Weight]:
     """The weights in the graph's order. Those that one op uses become one layer."""
     rest = {weight.key: weight for weight in weights}
-    ordered = []
+    ordered: list[Weight] = []
     taken: set[str] = set()
     for use in uses:
         members = {leaf: rest.pop(key) for leaf, key in use.keys.items() if key in rest}
@@ -233,7 +233,7 @@ def _follow_graph(weights: list[Weight], uses: list[Use], is_frozen: bool) -> li
 
 
 def _layer_names(use: Use, members: list[Weight], taken: Collection[str]) -> list[str]:
-    """The scope of its weights, if they have known names; else of its op, if they have none; else a weight's."""
+    """Its weights' scope if their names are known, its op's if they have none, else a weight's name."""
     main = members[0]
     is_norm = use.kind in ("batch_norm", "")
     for weight in members if is_norm else [main]:

@@ -10,7 +10,8 @@ Every source is first put in Keras 3's terms. These are the kinds of layer and t
     batch_norm      gamma, beta, moving_mean, moving_variance
     layer_norm, group_norm, rms_norm    gamma, beta
     prelu           alpha
-    rnn, lstm, gru  kernel, recurrent_kernel, bias: one direction of one level. Gates are i, f, c, o and z, r, h.
+    rnn, lstm, gru  kernel, recurrent_kernel, bias, of one direction of one level.
+                    An LSTM's gates are i, f, c, o; a GRU's are z, r, h.
     attention       query/kernel, query/bias, and the same for key, value and attention_output
     plain           value: a tensor of no known meaning, which is copied as it is
 """

@@ -65,7 +65,8 @@ def relayout(
             if name in tensors:
                 raise PortError(f"two weights would be called {name!r}. Try --names path.", path=file.path)
             tensors[name] = _derive(value, values, layer)
-    for kind in sorted(unheeded):
+    if unheeded:
+        kind = min(unheeded)
         names = [weight.name for weight in weights if said.get(weight.key) == kind]
         raise PortError(f"{some(names)} cannot be {kind}.", path=file.path)
     if doubtful:
@@ -106,7 +107,7 @@ def _choices(layer: SourceLayer, layout: str, said: str | None) -> dict[str, dic
         readings[said] = {"embeddings": next(iter(layer.tensors.values()))}
     if said == "dense" and "embedding" in readings:
         readings.setdefault(said, {"kernel": readings["embedding"]["embeddings"]})
-    choices = {}
+    choices: dict[str, dict[str, Value]] = {}
     failure = Misfit("it is of no known kind")
     # A pattern may cover a whole block, whose norms are not the kernels that the user means.
     kinds = [said] if said in readings else _likely_kinds(layer)

@@ -20,7 +20,6 @@ from tfless.porting.sources import plain_layer
 from tfless.porting.values import Misfit
 from tfless.porting.vocabulary import LEAVES
 
-
 # Other names for weights whose axes are the same everywhere, for a parameter of a module that has no rule.
 _SYNONYMS = {
     "gamma": ("gamma", "weight", "scale"),
@@ -222,7 +221,7 @@ class Matching:
         self.clashes.append(Clash(source, target, misfit.reason))
 
     def _drop_optional(self) -> None:
-        """Counters and masks match by name or not at all. A layer that is tied to filled ones needs nothing."""
+        """Counters and masks match by name or not at all. A layer tied to filled ones needs nothing."""
         self.sources = {source: None for source in self.sources if not source.is_optional}
         for target in list(self.targets):
             if target.is_optional or all(it.identity in self._filled for it in target.parameters.values()):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _STEP = re.compile(r"[/.]")
@@ -31,13 +31,18 @@ def natural_order(name: str) -> list[list[tuple[int, str]]]:
 
 
 def common_prefix(names: Iterable[str]) -> list[str]:
-    return list(os.path.commonprefix([words(name) for name in names]))
+    return _shared_start([words(name) for name in names])
+
+
+def _shared_start(sequences: Sequence[Sequence[str]]) -> list[str]:
+    columns = zip(*sequences, strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
 def short_forms(name: str, prefix: Sequence[str]) -> list[str]:
-    """The name without none, some or all of `prefix`. What is left starts with a word: a number alone is no name."""
+    """The name, and the name without some or all of `prefix`. A number alone is no name, so none leads."""
     parts = words(name)
-    shared = len(os.path.commonprefix([parts, list(prefix)]))
+    shared = len(_shared_start([parts, prefix]))
     cuts = [cut for cut in range(1, min(shared + 1, len(parts))) if not parts[cut].isdecimal()]
     return [plain_form(parts[cut:]) for cut in (0, *cuts)]
 

@@ -1,4 +1,4 @@
-"""From a source and a model to the value of each parameter, reading no weights. Both directions start here."""
+"""From a source and a model to the value of each parameter, for both directions. It reads no weights."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def _mismatches(found: Matching) -> Iterator[str]:
         else:
             unused.append(_outline(source))
     if unused:
-        yield f"No layer of the model takes {_listed(unused)}. Pair them with rename=, or drop them with exclude=."
+        yield f"No layer of the model takes {_listed(unused)}. Use rename= to pair, or exclude= to drop."
     unfilled = [
         f"{parameter.name} {list(parameter.shape)}"
         for target in found.targets
@@ -126,7 +126,7 @@ def _mismatches(found: Matching) -> Iterator[str]:
         yield f"Nothing in the source fills {_listed(unfilled)}."
     has_batch_norms = any("batch_norm" in target.rule.converters for target in found.targets)
     if has_batch_norms and any(pair.source.is_lite for pair in found.pairs):
-        yield "Lite's converter folds batch norms into the layers before them. Port into a model without them."
+        yield "Lite's converter folds batch norms into other layers. Port into a model without them."
     classes = {type(target.module).__name__ for target in found.targets if target.rule is PLAIN}
     if classes and unused:
         yield f"There is no rule for {_listed(sorted(classes))}. tfless.porting.add_rule adds one."
@@ -138,8 +138,8 @@ def _describe_tie(tie: Tie, by_order: bool) -> str:
     if not by_order:
         advice += ", or pass by_order=True if they are in the same order"
     return (
-        f"Several layers fit by kind and shape: the source's {_listed(sources)}; the model's {_listed(targets)}. "
-        f"{advice}."
+        f"Several layers fit by kind and shape: the source's {_listed(sources)}; "
+        f"the model's {_listed(targets)}. {advice}."
     )
 
 

@@ -11,8 +11,8 @@ from tfless.porting.values import Misfit, Shifted, Value, concatenate
 
 FORGET_BIAS = 1.0  # The default of every TF1 LSTM cell. Only a graph records another.
 RESET_BEFORE = (
-    "it is a GRU with reset_after=False, as TF1's GRUCell is. That applies the reset gate before the product, "
-    "and PyTorch and Flax apply it after. Write the cell yourself, and give it a rule with porting.add_rule"
+    "it is a GRU with reset_after=False, as TF1's GRUCell is. That applies the reset gate before the "
+    "product, and PyTorch and Flax apply it after. Write the cell yourself, and copy its weights by hand"
 )
 
 _KINDS_BY_GATES = {1: "rnn", 3: "gru", 4: "lstm"}

@@ -9,6 +9,7 @@ from functools import partial
 from tfless.errors import InvalidArgumentError, InvalidTypeError, did_you_mean
 from tfless.porting.inventory import Weight
 from tfless.porting.layers import SourceLayer
+from tfless.porting.names import steps
 from tfless.porting.sources import list_layers
 from tfless.tools.naming import Patterns, Renames
 
@@ -32,8 +33,8 @@ def renamed_layers(weights: list[Weight], rules: Renames, forget_bias: float | N
     """The weights' layers, after `rename`."""
     of_parts = _rename_weights(weights, rules)
     layers = list_layers(weights, forget_bias)
-    for old in of_parts.keys() - {layer.name for layer in layers}:
-        raise _no_match(re.compile(re.escape(old)), weights)
+    if absent := of_parts.keys() - {layer.name for layer in layers}:
+        raise _no_match(re.compile(re.escape(min(absent))), weights)
     for layer in layers:
         if layer.name in of_parts:
             layer.names = [of_parts[layer.name]]
@@ -86,7 +87,7 @@ def _compile(text: object) -> re.Pattern[str]:
 def _no_match(pattern: re.Pattern[str], weights: Iterable[Weight]) -> InvalidArgumentError:
     names = {weight.scopes[0] or weight.leaf for weight in weights}
     return InvalidArgumentError(
-        f"the pattern {pattern.pattern!r} matches no layer of the source.{did_you_mean(pattern.pattern, names)}"
+        f"the pattern {pattern.pattern!r} matches no layer.{did_you_mean(pattern.pattern, names)}"
     )
 
 
@@ -101,6 +102,11 @@ def _replace_steps(weights: list[Weight], literal: Mapping[str, str]) -> None:
         longest_first = "|".join(map(re.escape, sorted(literal, key=len, reverse=True)))
         pattern = re.compile(f"(?<![^/])(?:{longest_first})(?![^/])")
         _change_scopes(weights, partial(pattern.sub, lambda match: literal[match[0]]))
+    # A place in a Sequential is a bare number, which matches only as a whole name.
+    places = {new for new in literal.values() if new[:1].isdecimal()}
+    for weight in weights:
+        if (last := weight.scopes[0].rpartition("/")[2]) in places:
+            weight.scopes = [*weight.scopes, last]
 
 
 def _change_scopes(weights: list[Weight], change: Callable[[str], str]) -> None:
@@ -132,7 +138,7 @@ def _substitute(weights: list[Weight], pattern: re.Pattern[str], new: str) -> No
             is_found = True
             renamed = change(name)
             if not renamed.endswith(f"/{weight.leaf}"):
-                weight.leaf = renamed.rpartition("/")[2]
-            weight.scopes = [renamed.removesuffix(weight.leaf).strip("/")]
+                weight.leaf = steps(renamed)[-1]
+            weight.scopes = [renamed.removesuffix(weight.leaf).strip("/.")]
     if not is_found:
         raise _no_match(pattern, weights)

@@ -89,9 +89,10 @@ def _layer_cautions(pair: Pair, framework: str) -> Iterator[str]:
     config, target, kind = pair.source.config, pair.target, pair.fit.kind
     if kind in CONVOLUTIONS and framework == "torch":
         yield from _torch_padding(pair)
-    elif kind in CONVOLUTIONS and isinstance(padding := target.setting("padding", None), str):
-        if (recorded := str(config.get("padding", padding)).upper()) != padding.upper():
-            yield f"the source pads as {recorded!r}, and the model as {padding!r}. Write padding={recorded!r}."
+    elif kind in CONVOLUTIONS and "padding" in config:
+        padding, recorded = target.setting("padding", None), str(config["padding"]).upper()
+        if isinstance(padding, str) and padding.upper() != recorded:
+            yield f"the model pads as {padding!r}, and the source does not. Write padding={recorded!r}."
     if kind in NORMS and "epsilon" not in config:
         epsilon = target.setting(target.rule.settings.get("epsilon", "eps"), None)
         if epsilon in (_DEFAULT_EPSILON[framework], _DEFAULT_EPSILON["torch"]):
@@ -119,7 +120,7 @@ def _torch_padding(pair: Pair) -> Iterator[str]:
     padding, recorded = target.setting("padding", ()), config.get("padding")
     is_padded = padding == "same" or (isinstance(padding, tuple) and any(padding))
     if recorded == "causal":
-        yield f"the source's padding is causal. Write padding=0, and call F.pad(x, ({spans[0] - 1}, 0)) first."
+        yield f"the source's padding is causal. Write padding=0, and F.pad(x, ({spans[0] - 1}, 0)) first."
     if recorded != "same" and not (recorded is None and is_padded and max(strides) > 1):
         return
     shape = config.get("input_shape")
@@ -136,7 +137,7 @@ def _torch_padding(pair: Pair) -> Iterator[str]:
         if recorded and padding not in ("same", before):
             yield f"{lead} {_shown(before)} on each side. Write padding={_shown(before)}."
     elif pair.fit.kind == "conv_transpose":
-        yield f"{lead} uneven. Write padding={_shown(before)} and no output_padding, and drop the last output."
+        yield f"{lead} uneven. Write padding={_shown(before)}, no output_padding, and drop the last output."
     elif padding != "same":
         sides = tuple(side for total in reversed(totals) for side in (total // 2, total - total // 2))
         when = "" if all(lengths) or max(strides) == 1 else " where the stride divides the input's size"
@@ -152,6 +153,7 @@ def _flatten_cautions(pairs: Sequence[Pair], layers: Sequence[Layer]) -> Iterato
     } - {0}
     if not channels:
         return
+    must_guess = not any(layer.config and not layer.weights for layer in layers)  # No Flatten is listed.
     flattened = _keys_after_flatten(layers)
     widths = {pair.target.setting("out_features", 0) for pair in pairs}
     for pair in pairs:
@@ -160,14 +162,8 @@ def _flatten_cautions(pairs: Sequence[Pair], layers: Sequence[Layer]) -> Iterato
         inputs = pair.target.setting("in_features", 0)
         if flattened.intersection(pair.source.stored_keys()) or pair.source.config.get("flattened_from"):
             yield f"{pair.target.name!r} follows a flatten after a convolution. {advice}"
-        elif not _has_weightless(layers) and inputs not in widths | channels:
-            if any(inputs % count == 0 for count in channels):
-                yield f"{pair.target.name!r} seems to follow a flatten after a convolution. {advice}"
-
-
-def _has_weightless(layers: Sequence[Layer]) -> bool:
-    """Whether the file would list a Flatten."""
-    return any(layer.config and not layer.weights for layer in layers)
+        elif must_guess and inputs not in widths | channels and any(inputs % it == 0 for it in channels):
+            yield f"{pair.target.name!r} seems to follow a flatten after a convolution. {advice}"
 
 
 def _keys_after_flatten(layers: Sequence[Layer]) -> set[str]:

@@ -15,6 +15,7 @@ from tfless.porting.values import Misfit, Stored, Value
 from tfless.porting.vocabulary import LEAVES
 
 _NORM_WEIGHTS = ("gamma", "beta", "moving_mean", "moving_variance")
+_BERT_OUTPUT = re.compile(r"(?<=attention/)output/dense$")
 _PEEPHOLES = re.compile(r"[wW]_[fioFIO]_diag")
 _WRAPPED = {"Bidirectional": "layer", "TimeDistributed": "layer", "RNN": "cell"}
 # From Lite's axes to Keras's.
@@ -54,10 +55,10 @@ def list_layers(weights: Sequence[Weight], forget_bias: float | None = None) -> 
 
 
 def join_attention(layers: list[SourceLayer], even_flat: bool) -> list[SourceLayer]:
-    """Make one layer of each query, key, value and output. BERT's kernels are flat: they do not show heads."""
+    """Make one layer of each query, key, value and output. BERT's are flat: they do not show heads."""
     siblings: dict[str, dict[str, SourceLayer]] = defaultdict(dict)
     for layer in layers:
-        parent, _, last = layer.name.rpartition("/")
+        parent, _, last = _BERT_OUTPUT.sub("self/output", layer.name).rpartition("/")
         if "dense" in layer.readings and (match := vocabulary.PROJECTION.fullmatch(last)):
             siblings[parent][match[1] or "attention_output"] = layer
     joined: dict[SourceLayer, SourceLayer | None] = {}
@@ -232,7 +233,9 @@ def _find_norm_weights(own: dict[str, str], stored: Weights) -> None:
 
 def _find_numbered_kernel(own: dict[str, str]) -> None:
     """TF1 makes a name unique with a number, so `W_1` beside `b` is a kernel."""
-    for leaf in list(own) if len(own) == 2 and "bias" in own else []:
+    if len(own) != 2 or "bias" not in own:
+        return
+    for leaf in list(own):
         if LEAVES.get(leaf.rstrip("_0123456789")) == "kernel":
             own["kernel"] = own.pop(leaf)
 

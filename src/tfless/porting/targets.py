@@ -89,8 +89,9 @@ def framework_of(model: object) -> str:
     if nnx and isinstance(model, nnx.Module):
         return "flax"
     raise InvalidTypeError(
-        f"the model must be a torch.nn.Module or a flax.nnx.Module, not {type(model).__name__}. The calls are "
-        "port(source, model) and port_back(model, source). For arrays alone, use edit(source, layout=...)."
+        f"the model must be a torch.nn.Module or a flax.nnx.Module, not {type(model).__name__}. "
+        "The calls are port(source, model) and port_back(model, source). Without a model, use "
+        "edit(source, layout=...)."
     )
 
 
@@ -140,7 +141,7 @@ def _flax_modules(node: Any, path: str, seen: set[int]) -> Iterator[_Module]:
     elif isinstance(node, dict):
         members = node
     else:
-        members = dict(enumerate(node))  # type: ignore[arg-type]
+        members = dict(enumerate(node))
     parameters: dict[str, Parameter] = {}
     optional = set()
     for name, member in members.items():

@@ -66,7 +66,7 @@ def attention(weights: Weights, target: Target) -> dict[str, Value]:
     width = kernels[0].shape[1]
     if {kernel.shape[0] for kernel in kernels} != {width} or out_kernel.shape != (width, width):
         raise Misfit(
-            f"MultiheadAttention needs the heads together and the output to be as wide as the query, {width}. "
+            "MultiheadAttention needs the heads together and the output to be as wide as the query. "
             "Write it as four Linear layers: query, key, value and attention_output"
         )
     if len({kernel.shape for kernel in kernels}) == 1:

@@ -82,7 +82,19 @@ def renames(folder):
         model = linears("a", "b")
         tfless.port(source, model, rename=rename)
         holds(model, source, a="b", b="a")
+    source, model = dense("net/a", "net/b"), linears("0", "1")
+    tfless.port(source, model, rename={"a": "1", "b": "0"})
+    holds(model, source, **{"0": "net/b", "1": "net/a"})
     untouched(source, model, "'z' matches no layer", rename={"z": "a"})
+
+
+@promise
+def berts_attention_fills_one_module(folder):
+    names = [f"attention/self/{name}" for name in ("query", "key", "value")]
+    source, model = dense(*names, "attention/output/dense"), nn.MultiheadAttention(4, 2)
+    tfless.port(source, model)
+    holds(model, source, out_proj="attention/output/dense")
+    np.testing.assert_array_equal(model.in_proj_weight.detach()[4:8].T, source["attention/self/key/kernel"])
 
 
 @promise

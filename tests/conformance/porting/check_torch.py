@@ -12,10 +12,8 @@ from torch import nn
 
 import tfless
 
-CNN_FILES = (
-    "cnn.keras cnn.h5 cnn.weights.h5 cnn-checkpoint cnn-export cnn-frozen.pb "
-    "cnn-keras2 cnn-keras2.h5 cnn-keras2-checkpoint"
-).split()
+CNN_FILES = ["cnn.keras", "cnn.h5", "cnn.weights.h5", "cnn-checkpoint", "cnn-export", "cnn-frozen.pb"]
+CNN_FILES += ["cnn-keras2", "cnn-keras2.h5", "cnn-keras2-checkpoint"]
 lstm = partial(nn.LSTM, batch_first=True)
 TF1_MODELS = {
     "slim": models.SlimCnn,
@@ -189,6 +187,7 @@ def keras_checks(folder):
         "MobileNetV2": partial(
             ported, folder, "MobileNetV2", "MobileNetV2.keras", models.MobileNetV2, by_order=True
         ),
+        "module": partial(ported, folder, "module", "module", models.embedding_and_linear),
         "BERT": partial(bert, folder, "encoder.ckpt"),
         "BERT without its heads": partial(bert, folder, "bert_model.ckpt", exclude="^cls/"),
         "BERT, not strictly": partial(bert, folder, "bert_model.ckpt", strict=False),

@@ -118,6 +118,10 @@ class MobileNetV2(nn.Module):
         return self.classifier(self.features(x.movedim(-1, 1)).mean((2, 3)))
 
 
+def embedding_and_linear():
+    return nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
+
+
 def two_layers():
     return nn.Sequential(OrderedDict(dense1=nn.Linear(4, 4), tanh=nn.Tanh(), dense2=nn.Linear(4, 4)))
 

@@ -118,6 +118,18 @@ def write_subclassed(folder):
     older.save(str(folder / "subclassed-keras2"))
 
 
+def write_module(folder):
+    """Its variables' names say nothing, so only its graph tells the kernel from the embedding."""
+    module = tf.Module()
+    module.a, module.b, module.c = (tf.Variable(noise(shape)) for shape in ((4, 4), (4,), (4, 4)))
+    module.__call__ = tf.function(
+        lambda x: tf.gather(module.c, x) @ module.a + module.b, [tf.TensorSpec([2, 5], tf.int64)]
+    )
+    x = RANDOM.integers(4, size=(2, 5))
+    np.savez(folder / "module.npz", x=x, y=module.__call__(x))
+    tf.saved_model.save(module, str(folder / "module"), module.__call__)
+
+
 def write_applications(folder):
     for name in ("ResNet50", "MobileNetV2"):
         model = getattr(keras.applications, name)(
@@ -214,6 +226,7 @@ def write_all(folder):
     for write in (write_layers, write_every_format, write_applications, write_refusals, write_bert):
         write(folder)
     write_subclassed(folder)
+    write_module(folder)
     write_gpt2_and_t5(folder)
 
 

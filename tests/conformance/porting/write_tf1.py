@@ -1,4 +1,4 @@
-"""In the TF115 judge: a slim network, raw variables and each recurrent cell, with and without their graphs."""
+"""In the TF115 judge: a slim network, raw variables and each cell, with and without their graphs."""
 
 import numpy as np
 import tensorflow as tf
@@ -97,5 +97,5 @@ def tuned_error(folder, name):
 
 
 def tuned_errors(folder):
-    """For each checkpoint that `port_back` wrote, the difference between TensorFlow's output and PyTorch's."""
+    """For each checkpoint that `port_back` wrote, how far TensorFlow's output is from PyTorch's."""
     return {name: tuned_error(folder, name) for name in MODELS if name not in ("tf1_gru", "peepholes")}
