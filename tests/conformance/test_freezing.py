@@ -15,19 +15,23 @@ EXACT = {"TF_ENABLE_ONEDNN_OPTS": "0"}  # oneDNN treats constant weights differe
 MAKERS = {"TF115": ["tf1"], "TF24": ["tf2"], "TF213": ["tf2"], "TF": ["tf2", "keras"]}
 VARIABLE_OPS = {"VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather", "StatefulPartitionedCall"}
 
-# Public models: a signature or the outputs of a .meta, and the values of inputs that cannot be just anything.
+# A tf.train.Example whose feature "x" is 1.0.
+EXAMPLE = bytes.fromhex("0a0f0a0d0a01781208 12060a040000803f")
+# Public models that run with no custom op or data file, and the inputs that cannot be just anything.
 PUBLIC = {
     "sm-2016-v1-variables": None,
     "sm-basic-pitch": None,
     "sm-debuginfo": None,
     "sm-distributed-int32": None,
     "sm-half-plus-two-pbtxt": None,
+    "sm-hub-mini": None,
     "sm-java-python-model": None,
     "sm-litert-control-flow": None,
     "sm-rust-regression": None,
     "sm-serving-mlmd": None,
     "sm-tf-agents-policy": None,
     "sm-tfjs-multi-signature": None,
+    "sm-tfx-transform": None,
     "v2-packt-lstm/model.ckpt.meta": {"dropout_keep_prob:0": 1.0},
     "v2-profiler-ckpt/ckpt.meta": None,
     "v2-session-bundle/export.meta": None,
@@ -40,13 +44,22 @@ def frozen_case(path, target, signature=None, given=None):
     """Freeze a model both ways. A .meta's output is the likeliest, as a user would choose."""
     model = graph.load(path)
     outputs = None if model.signatures else [graph.likely_outputs(model)[0].name]
-    case = {"path": model.path if outputs else str(path), "tags": list(model.tags), "given": given or {}}
+    case = {
+        "path": model.path if outputs else str(path),
+        "tags": list(model.tags),
+        "given": dict(given or {}),
+    }
     for form in ("frozen", "plain"):
         with pytest.MonkeyPatch.context() as patch:  # One streams its weights, and the other holds them.
             patch.setattr(models, "IN_MEMORY_BYTES", 0 if form == "frozen" else 1 << 30)
             frozen = graph.freeze(path, outputs, signature=signature, plain=form == "plain")
         case[form] = f"{target}-{form}.pb"
         frozen.save(case[form])
+    for key, name in frozen.inputs.items():
+        if name == "tf_example:0":
+            case["given"][name] = [EXAMPLE]
+        elif key.endswith(("/0", "/2")):  # A sparse input's indices and shape.
+            case["given"][name] = [[0, 0], [1, 0]] if key.endswith("0") else [2, 1]
     inputs = [name for name in frozen.inputs.values() if name != "training:0"]
     outputs = list(frozen.outputs.values())
     return case | {
@@ -97,8 +110,7 @@ class Trials:
         for name, given in PUBLIC.items():
             signatures = [key for key in graph.load(CORPUS / name).signatures if not key.startswith("__")]
             for signature in signatures or [None]:
-                # These train, or take serialized examples.
-                if signature == "train" or (signature or "").endswith(("x_to_y", "x_to_y2")):
+                if signature in ("train", "get_metadata"):  # One writes, and the other has no outputs.
                     continue
                 target = self.root / f"public-{len(cases)}"
                 cases[f"public/{name}/{signature}"] = frozen_case(CORPUS / name, target, signature, given)
@@ -169,7 +181,7 @@ def test_no_variable_call_or_device_is_left(trials, judge):
 
 def test_the_likeliest_output_of_a_training_graph(trials):
     runs = [case for name, case in trials.cases("TF115").items() if name.endswith("/run")]
-    assert [case["outputs"] for case in runs] == [["scores:0"]] * 10
+    assert [case["outputs"] for case in runs] == [["scores:0"]] * 12
     for case in runs:
         offered = " ".join(output.name for output in graph.likely_outputs(graph.load(case["path"])))
         assert not any(word in offered.lower() for word in ("gradients", "adam", "save", "assert", "assign"))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.saved_model.loader_impl import get_asset_tensors
 
 v1 = tf.compat.v1
 
@@ -11,14 +12,14 @@ def session():
     config = v1.ConfigProto(allow_soft_placement=True)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
-    # Otherwise each call is optimised by settings of its own.
-    config.graph_options.optimizer_options.do_function_inlining = True
+    # Otherwise each call is optimised by settings of its own. 1.15 breaks a call in a loop by inlining it.
+    config.graph_options.optimizer_options.do_function_inlining = not tf.__version__.startswith("1.")
     return v1.Session(graph=tf.Graph(), config=config)
 
 
 def example(tensor):
     """A value for an input, the same in every process."""
-    shape = [2] if tensor.shape.rank is None else [size or 2 for size in tensor.shape.as_list()]
+    shape = [1] if tensor.shape.rank is None else [size or 2 for size in tensor.shape.as_list()]
     random = np.random.RandomState(len(tensor.name))
     if tensor.dtype == tf.string:
         return np.array(random.choice([b"cat", b"bee", b"dog", b"yak"], shape), object)
@@ -34,16 +35,28 @@ def run(running, inputs, outputs, given):
     return {name: (str(it.dtype), it.shape, it.tolist()) for name, it in zip(outputs, results)}  # noqa: B905
 
 
+def tensor_names(info):
+    sparse = info.coo_sparse
+    if info.HasField("coo_sparse"):
+        return [sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name]
+    return [part.name for part in info.composite_tensor.components] or [info.name]
+
+
 def run_original(case):
     """A SavedModel's names are its signature's own, so that they judge those that tfless gives."""
     with session() as running, running.graph.as_default():
         if case["signature"]:
-            signature = v1.saved_model.load(running, case["tags"], case["path"]).signature_def[
-                case["signature"]
-            ]
-            inputs = [info.name for info in signature.inputs.values()]
+            meta = v1.saved_model.load(running, case["tags"], case["path"])
+            if case["tags"] == ["transform"]:  # tf.Transform leaves filling the tables to its caller.
+                running.run(v1.tables_initializer(), get_asset_tensors(case["path"], meta))
+            signature = meta.signature_def[case["signature"]]
+            inputs = [name for info in signature.inputs.values() for name in tensor_names(info)]
             return run(running, inputs, [info.name for info in signature.outputs.values()], case["given"])
-        saver = v1.train.import_meta_graph(case["path"], clear_devices=True)
+        with open(case["path"], "rb") as file:
+            meta = v1.MetaGraphDef.FromString(file.read())
+        for key in set(meta.collection_def) - {"table_initializer"}:  # TFLearn's name ops that are not there.
+            del meta.collection_def[key]
+        saver = v1.train.import_meta_graph(meta, clear_devices=True)
         saver.restore(running, case["path"][: -len(".meta")])
         running.run(v1.tables_initializer())
         return run(running, case["inputs"], case["outputs"], case["given"])

@@ -53,6 +53,18 @@ def partitioned_loop(folder):
     return tf.while_loop(lambda count, _: count < 3, step, [0, start])[1], {"sharded": True}
 
 
+def call_in_loop(folder):
+    x = v1.placeholder(tf.float32, [None, 3], "x")
+    kernel = v1.get_variable("kernel", [3, 3], use_resource=True)
+    layer = tf.function(lambda hidden: tf.tanh(tf.matmul(hidden, kernel)) + 1)
+
+    def step(count, hidden):
+        return count + 1, tf.cond(count > 0, lambda: layer(hidden), lambda: -hidden)
+
+    _, hidden = tf.while_loop(lambda count, _: count < 3, step, [0, x], back_prop=False)
+    return hidden * v1.get_variable("scale", [3]), {}
+
+
 def swapped_keys(folder):
     x = v1.placeholder(tf.float32, [None, 3], "x")
     first, second = v1.get_variable("first", [3, 3]), v1.get_variable("second", [3, 3])
@@ -100,7 +112,7 @@ def train_tf1(folder, build, use_resource):
 
 
 def make_tf1(root):
-    for build in (batch_norm_cnn, rnn, partitioned_loop, swapped_keys, lookup_in_asset):
+    for build in (batch_norm_cnn, rnn, partitioned_loop, call_in_loop, swapped_keys, lookup_in_asset):
         for kind in ("reference", "resource"):
             folder = os.path.join(root, build.__name__ + "-" + kind)
             os.makedirs(os.path.join(folder, "run"))

@@ -34,6 +34,8 @@ def choose_ends(model: Model, outputs: str | Sequence[str] | None, signature: st
     if signature is not None:
         chosen = model.signatures[signature]
         ends = Ends(_tensors(chosen.inputs), _tensors(chosen.outputs), signature)
+        if outputs is None and not ends.outputs:
+            raise InvalidArgumentError(f"the signature {signature!r} has no outputs. Choose another.")
         if outputs is None:
             return ends
         return ends._replace(outputs={name: ends.outputs.get(name, name) for name in _names(outputs)})

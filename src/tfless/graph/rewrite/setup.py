@@ -5,7 +5,7 @@ from __future__ import annotations
 from tfless import dtypes
 from tfless.errors import InvalidArgumentError, MissingFileError
 from tfless.graph.model import INIT_OP_SIGNATURE, Model
-from tfless.graph.references import data_inputs, node_of, set_inputs, upstream
+from tfless.graph.references import data_inputs, node_of, set_inputs, upstream, used_functions
 from tfless.graph.rewrite.body import FLOW_OPS, Body, constant, identity, make_node
 from tfless.graph.rewrite.handles import Handle, handle_of
 from tfless.graph.rewrite.restored import ASSIGN_OPS, VARIABLE_NODES, source_of, state_names
@@ -83,20 +83,21 @@ def _is_fixed(model: Model, node: Message) -> bool:
 
 def trim_set_up(model: Model, body: Body, set_up: str, outputs: list[str]) -> str | None:
     """Stop the set-up op from filling what the outputs do not use. None if nothing is left for it to do."""
-    used: set[object] = set()
-    for name in upstream(body.nodes, outputs):
-        used.update(state_names(body.nodes[name]))
+    needed = [body.nodes[name] for name in upstream(body.nodes, outputs)]
+    for name in used_functions(needed, model.functions):  # A function may find a table by its shared name.
+        needed += [node for node in model.functions[name].node_def if "shared_name" in node.attr]
+    used = {name for node in needed for name in state_names(node)}
     needless = set()
     for name in upstream(body.nodes, [set_up]):
         node = body.nodes[name]
         if name not in used and node.input and (node.op in ASSIGN_OPS or node.op.startswith(_TABLE_FILLERS)):
             target, _ = source_of(body, node.input[0])
             if target is not None and used.isdisjoint(state_names(target)):
-                needless.add(name)
+                needless.add(f"^{name}")
     for node in body.nodes.values():
-        if any(name.startswith("^") and name[1:] in needless for name in node.input):
-            set_inputs(node, [name for name in node.input if not (name[0] == "^" and name[1:] in needless)])
-    if set_up in needless:
+        if not needless.isdisjoint(node.input):
+            set_inputs(node, [name for name in node.input if name not in needless])
+    if f"^{set_up}" in needless:
         return None
     left = [body.nodes[name] for name in upstream(body.nodes, [set_up])]
     return set_up if any(has_effect(model, node) for node in left) else None
