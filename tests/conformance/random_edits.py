@@ -47,7 +47,12 @@ class Graph:
                 self.averages = {at: list(map(ema.average, self.weights[at])) for at in range(3)}
             self.saver = v1.train.Saver()
             self.session = v1.Session()
-            self.session.run(v1.global_variables_initializer())
+            self.reset()
+
+    def reset(self):
+        """One by one: an average starts from its weight, and would race with it."""
+        for variable in v1.global_variables():
+            self.session.run(variable.initializer)
 
     @staticmethod
     def _optimizer(rng, name):
@@ -75,7 +80,7 @@ class Graph:
         variables += self.state if with_state else []
         variables += [part for parts in self.averages.values() for part in parts] if with_averages else []
         with self.graph.as_default():
-            self.session.run(v1.global_variables_initializer())
+            self.reset()
             v1.train.Saver(variables).restore(self.session, prefix)
 
 

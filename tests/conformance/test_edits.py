@@ -74,7 +74,8 @@ def tf1(tmp_path_factory):
                     expected = [ema.average(it) for it in weights]
                 if name == "swapping":
                     expected = [optimizer._ema.average(it) for it in weights]
-                session.run(tf.global_variables_initializer())
+                for variable in tf.global_variables():
+                    session.run(variable.initializer)
                 for step in steps * 2:
                     session.run(step)
                 saver = optimizer.swapping_saver() if name == "swapping" else train.Saver()
@@ -237,3 +238,9 @@ def test_a_dense_table_is_averaged_by_key(tf2):
 def test_a_checkpoint_from_fit_gives_the_weights_that_fit_ends_with(tf2):
     final, raw, swapped = tf2[1]["subclass"]
     assert swapped == final != raw
+
+
+def test_a_path_goes_through_layers_rather_than_a_flat_list(tf2):
+    with tfless.open(tf2[0] / "keras2") as file:
+        path = file.labels()["variables/0/.ATTRIBUTES/VARIABLE_VALUE"].path
+    assert path == ("layer_with_weights-0", "layer_with_weights-0", "kernel")

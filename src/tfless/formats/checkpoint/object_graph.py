@@ -32,6 +32,8 @@ _OPTIMIZER_MARKS = (
 # slots, or nothing but SGD's settings.
 _OLDER_MARKS = {"iter", "learning_rate", "decay"}
 _SGD_SETTINGS = {*_OLDER_MARKS, "momentum", "weight_decay", "loss_scale", "base_optimizer"}
+# Keras lists every variable in these too, under numbers that say nothing.
+_FLAT_LISTS = ("variables", "trainable_variables", "non_trainable_variables")
 
 
 class Slot(NamedTuple):
@@ -133,9 +135,10 @@ class ObjectGraph:
 
     @cached_property
     def paths(self) -> dict[int, tuple[str, ...]]:
-        """Paths avoid optimizers where they can, though Keras 3 keys its weights by way of them."""
+        """Paths avoid optimizers and flat lists where they can, though Keras keys weights by way of both."""
         paths: dict[int, tuple[str, ...]] = {0: ()} if self.nodes else {}
-        for closed in (self.optimizers, ()):
+        lists = {own[name] for own in self.children for name in _FLAT_LISTS if name in own}
+        for closed in (self.optimizers | lists, self.optimizers, ()):
             for child, (parent, name) in self._routes(paths, closed).items():
                 if parent in paths and len(paths[parent]) < MAX_PATH_LENGTH:
                     paths[child] = (*paths[parent], name)
