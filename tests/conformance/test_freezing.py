@@ -110,7 +110,11 @@ class Trials:
         for name, given in PUBLIC.items():
             signatures = [key for key in graph.load(CORPUS / name).signatures if not key.startswith("__")]
             for signature in signatures or [None]:
-                if signature in ("train", "get_metadata"):  # One writes, and the other has no outputs.
+                if signature in (
+                    "train",
+                    "get_metadata",
+                    "get_initial_state",
+                ):  # They write, or give nothing.
                     continue
                 target = self.root / f"public-{len(cases)}"
                 cases[f"public/{name}/{signature}"] = frozen_case(CORPUS / name, target, signature, given)
