@@ -88,6 +88,26 @@ def test_a_large_kernel_streams(tmp_path):
     )
 
 
+@pytest.mark.parametrize("is_on_the_left", [False, True])
+@pytest.mark.parametrize("has_transpose", [False, True])
+@pytest.mark.parametrize("has_attribute", [False, True])
+def test_a_graph_shows_which_way_round_a_kernel_is(tmp_path, is_on_the_left, has_transpose, has_attribute):
+    (stored,) = arrays(weights=(3, 3)).values()
+    graph = tfless.ops.Graph()
+    x, operand = graph.placeholder("float32"), graph.constant(stored, name="fc/weights")
+    if has_transpose:
+        operand = graph.add("Transpose", operand, [1, 0])
+    used = stored if has_transpose == has_attribute else stored.T
+    if is_on_the_left:
+        graph.add("MatMul", operand, x, transpose_a=has_attribute)
+    else:
+        graph.add("MatMul", x, operand, transpose_b=has_attribute)
+    graph.save(tmp_path / "graph.pb")
+    np.testing.assert_array_equal(
+        laid_out(tmp_path / "graph.pb")["fc.weight"], used if is_on_the_left else used.T
+    )
+
+
 def test_optimizer_state_is_left_out():
     names = {name.rpartition(".")[2] for name in laid_out(DATA / "checkpoints/keras")}
     assert names == {"weight", "bias", "running_mean", "running_var"}

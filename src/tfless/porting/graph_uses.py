@@ -126,6 +126,21 @@ class _Finder:
         through = _COPIES | _RESHAPES
         return self._weight(op, 1, through) or self._weight(op, 0, through)
 
+    def _matrix(self, op: Op, position: int) -> tuple[str, bool] | None:
+        """The weight that a product takes, and whether it was transposed on the way."""
+        through = _COPIES | {"Reshape"}
+        found = _origin(op.inputs[position], through) if position < len(op.inputs) else None
+        is_transposed = False
+        if found and found.op.kind == "Transpose":
+            is_transposed = np.ravel(_constant(found.op.input(1), [1, 0])).tolist() == [1, 0]
+            op, position = found.op, 0
+        key = self._weight(op, position, through)
+        if key is None or len(self._shapes[key]) < 2:
+            return None
+        if self._weight(op, position) is None and any(length != 1 for length in self._shapes[key][:-2]):
+            return None  # Reshaped from more axes, in a way that only its name may tell.
+        return key, is_transposed
+
     def _add_bias(self, use: Use, op: Op) -> Op | None:
         for total in _consumers(op, _SUMS, _AFTER_KERNEL):
             bias = self._operand(total)
@@ -136,18 +151,19 @@ class _Finder:
         return None
 
     def product(self, op: Op) -> Use | None:
-        kernel = self._weight(op, 1, _COPIES | {"Reshape"})
-        if kernel is None or len(self._shapes[kernel]) < 2:
-            return None
-        is_reshaped = self._weight(op, 1) is None
-        if is_reshaped and any(length != 1 for length in self._shapes[kernel][:-2]):
+        attrs = op.node.attrs
+        if found := self._matrix(op, 1):
+            kernel, is_transposed = found
+            outputs_first = is_transposed != bool(attrs.get("transpose_b") or attrs.get("adj_y"))
+        elif found := self._matrix(op, 0):  # As in a textbook: W @ x.
+            kernel, is_transposed = found
+            outputs_first = is_transposed == bool(attrs.get("transpose_a") or attrs.get("adj_x"))
+        else:
             return None
         rows = _origin(op.inputs[0], _COPIES | _RESHAPES)
-        if rows and rows.op.kind == "OneHot":
+        if rows and rows.op.kind == "OneHot" and not outputs_first:
             return Use("embedding", _scope(op), {"embeddings": kernel}, {})
-        attrs = op.node.attrs
-        config = {"outputs_first": bool(attrs.get("transpose_b") or attrs.get("adj_y"))}
-        use = Use("dense", _scope(op), {"kernel": kernel}, config)
+        use = Use("dense", _scope(op), {"kernel": kernel}, {"outputs_first": outputs_first})
         if total := self._add_bias(use, op):
             self._add_forget_bias(use, total)
         return use

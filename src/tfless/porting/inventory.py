@@ -19,6 +19,7 @@ from tfless.tensors.layers import Layer
 from tfless.tensors.pieces import Spec
 
 _FROZEN = "frozen graph"
+_LITE = "TensorFlow Lite model"
 _WITH_GRAPH = (_FROZEN, "V1 checkpoint", "V2 checkpoint")
 # Steps of an object path that Keras makes up. They give the order, but no name.
 _UNNAMED_PATH = re.compile(
@@ -40,6 +41,7 @@ class Weight:
     leaf: str  # Its name in that layer.
     kind: str = ""  # A Keras class, a TensorFlow Lite op or one of our kinds; empty if the file does not say.
     config: Mapping[str, Any] = field(default_factory=dict)
+    is_lite: bool = False
 
     @property
     def name(self) -> str:
@@ -62,6 +64,8 @@ def take_inventory(file: TensorFile) -> Inventory:
     labels = {key: label for key, label in file.labels().items() if original_keys.get(key) == key}
     weights = list(_recorded_weights(layers, specs, original_keys, labels))
     is_ordered = bool(weights) or any(_UNNAMED_PATH.search("/".join(it.path)) for it in labels.values())
+    for weight in weights:
+        weight.is_lite = original.format == _LITE
     recorded = {key for layer in layers for key in layer.weights.values()}
     weights += _named_weights({key: spec for key, spec in specs.items() if key not in recorded}, labels)
     notes = []

@@ -63,11 +63,14 @@ def renumbered(ours: Iterable[str], theirs: Iterable[str]) -> set[str]:
     doubtful = set()
     left, right = _families(ours), _families(theirs)
     for stem in left.keys() & right.keys():
-        if len(left[stem]) == len(right[stem]):
-            pairs = zip(left[stem], right[stem], strict=True)
-            shared = set(left[stem]) & set(right[stem])
-            if any(one != other and one in shared for one, other in pairs):
-                doubtful |= shared
+        shared = set(left[stem]) & set(right[stem])
+        is_shifted = len(left[stem]) == len(right[stem]) and any(
+            one != other and one in shared for one, other in zip(left[stem], right[stem], strict=True)
+        )
+        starts = {left[stem][0], right[stem][0]}
+        numbers = {"".join(_NUMBER.findall(form)) or "0." for form in starts}
+        if is_shifted or numbers == {"0.", "1."}:
+            doubtful |= shared
     return doubtful
 
 

@@ -106,6 +106,8 @@ def _layer_cautions(pair: Pair, framework: str) -> Iterator[str]:
             f"the source does not record the cell's forget_bias. TensorFlow's default, {FORGET_BIAS:g}, was "
             "added to the bias; for another, pass forget_bias=."
         )
+    if config.get("merge_mode", "concat") != "concat":
+        yield f"the source has merge_mode={config['merge_mode']!r}, so merge the two directions that way."
     if config.get("go_backwards") and not pair.source.direction:
         yield "the source has go_backwards=True, so reverse the input in time."
 

@@ -27,6 +27,7 @@ class _Group:
     """The weights of one scope."""
 
     scopes: list[str]
+    is_lite: bool
     kind: str = ""
     config: dict[str, Any] = field(default_factory=dict)
     members: dict[str, Weight] = field(default_factory=dict)  # By their own names.
@@ -44,7 +45,7 @@ def list_layers(weights: Sequence[Weight], forget_bias: float | None = None) -> 
         specs = {weight.key: weight.spec for weight in group.members.values()}
         for layer in _layers_of(group):
             layer.obstacle = layer.obstacle or _obstacle(group)
-            layer.is_lite = vocabulary.is_lite_op(group.kind)
+            layer.is_lite = group.is_lite
             is_integer = [not specs[key].dtype.is_floating for key in layer.stored_keys()]
             if "plain" in layer.readings:
                 layer.is_optional = all(is_integer) and not layer.readings["plain"]["value"].shape
@@ -101,7 +102,7 @@ def _groups(weights: Sequence[Weight]) -> list[_Group]:
         group = latest.get(scopes[0])
         is_other_class = group and kind and group.kind and kind != group.kind and not kind.islower()
         if group is None or leaf in group.members or is_other_class:
-            group = latest[scopes[0]] = _Group(scopes)
+            group = latest[scopes[0]] = _Group(scopes, weight.is_lite)
             groups.append(group)
         group.kind = group.kind or kind
         group.config = {**config, **group.config}
@@ -118,7 +119,9 @@ def _unwrap(kind: str, config: Mapping[str, Any], inner: str) -> tuple[str, Mapp
         if not isinstance(wrapped, Mapping) or not isinstance(wrapped.get("config"), Mapping):
             return "", {}
         backwards = config.get("go_backwards") if kind == "RNN" else wrapped["config"].get("go_backwards")
-        config = {**wrapped["config"], "go_backwards": bool(backwards) and "ward" not in inner}
+        merge_mode = config.get("merge_mode", "concat")
+        backwards = bool(backwards) and not inner.startswith(("forward", "backward"))
+        config = {**wrapped["config"], "go_backwards": backwards, "merge_mode": merge_mode}
         kind = str(wrapped.get("class_name"))
         if kind == "StackedRNNCells":
             cells = {str(level): cell for level, cell in enumerate(config.get("cells") or ())}
@@ -130,7 +133,8 @@ def _unwrap(kind: str, config: Mapping[str, Any], inner: str) -> tuple[str, Mapp
 
 def _obstacle(group: _Group) -> str:
     config = group.config
-    is_unknown_op = vocabulary.is_lite_op(group.kind) and vocabulary.kinds_of_class(group.kind) is None
+    is_unknown_op = group.is_lite and vocabulary.kinds_of_class(group.kind) is None
+    is_unknown_op = is_unknown_op or (group.is_lite and group.kind in ("LSTM", "RNN"))  # Keras's names too.
     if vocabulary.has_no_equivalent(group.kind) or is_unknown_op:
         return f"PyTorch and Flax have no layer that takes the weights of {group.kind}"
     if config.get("dim_ordering") == "th":
@@ -205,10 +209,9 @@ def _layers_of(group: _Group) -> Iterator[SourceLayer]:
         yield _placed(found)
     if "gamma" in own or "beta" in own or "moving_mean" in own:
         weights = take(*_NORM_WEIGHTS)
-        kinds = (
-            ["layer_norm", "group_norm"] if "beta" in weights else ["rms_norm", "layer_norm", "group_norm"]
-        )
-        kinds = ["batch_norm"] if "moving_mean" in weights else kinds
+        kinds = ["batch_norm"] if "moving_mean" in weights else ["layer_norm", "group_norm"]
+        if weights.keys() == {"gamma"}:
+            kinds.append("rms_norm")
         yield layer(dict.fromkeys(kinds, weights), weights)
     for leaf, kind in (("embeddings", "embedding"), ("alpha", "prelu")):
         if weights := take(leaf):

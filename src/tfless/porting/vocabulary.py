@@ -72,11 +72,6 @@ def kinds_of_class(name: str) -> tuple[str, ...] | None:
     return None
 
 
-def is_lite_op(name: str) -> bool:
-    """Lite's ops are in capitals, and so are three of Keras's classes."""
-    return name.isupper() and name not in ("LSTM", "GRU", "RNN")
-
-
 def has_no_equivalent(name: str) -> bool:
     return bool(_NO_EQUIVALENT.fullmatch(name))
 

@@ -70,6 +70,7 @@ def numbers_that_count_from_another_start(folder):
     untouched(source, model, "Several layers fit")
     tfless.port(source, model, by_order=True)
     holds(model, source, dense1="dense", dense2="dense_1", dense3="dense_2")
+    untouched(source, linears("dense1", "dense2", "out"), "Several layers fit")
     untouched(
         dense("layer_1", "layer_2"), nn.Sequential(nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 4)), "Several"
     )
