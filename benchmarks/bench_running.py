@@ -32,9 +32,11 @@ LOOP = "TensorFlow's `get_tensor` loop"
 def interleaved(*works, before=tuple):
     """The shortest time of each, in turns: 2 to 25 rounds, as time allows. Freeing a result is not timed."""
     best = [float("inf")] * len(works)
-    deadline = time.perf_counter() + SECONDS_PER_COMPARISON
-    for round_number in range(25):
-        if round_number >= 2 and time.perf_counter() > deadline:
+    began = time.perf_counter()
+    for rounds_done in range(25):
+        elapsed = time.perf_counter() - began
+        # The first rounds pay for fresh pages on both sides, so there are six unless each takes seconds.
+        if rounds_done >= 2 and elapsed > SECONDS_PER_COMPARISON * (1 if rounds_done >= 6 else 8):
             break
         for index, work in enumerate(works):
             before()
