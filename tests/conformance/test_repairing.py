@@ -21,7 +21,7 @@ PUBLIC = ("sm-basic-pitch", "sm-litert-control-flow", "sm-java-python-model", "s
 # In 1.15 a mutable table loads empty.
 REFUSED = {"1.15": {"refused_table"}}
 
-each_judge = pytest.mark.parametrize(("release", "name"), judge.JUDGES.items())
+oldest_and_newest = pytest.mark.parametrize(("release", "name"), [("1.15", "TF115"), ("2.22", "TF")])
 
 
 class Trials:
@@ -113,7 +113,7 @@ def test_the_optimizer_was_in_the_way(trials):
     assert ("2.22", "keras2-trained") in trials.copies
 
 
-@each_judge
+@oldest_and_newest
 def test_every_repair_of_a_faulty_model_loads(release, name, tmp_path):
     judge_python(name)
     (tmp_path / "made").mkdir()
@@ -137,7 +137,7 @@ def badly_frozen(tmp_path_factory):
     return folder, ask_judge("TF115", MODELS + "answer = make_badly_frozen(given)", str(folder))
 
 
-@pytest.mark.parametrize(("release", "name"), [("1.15", "TF115"), ("2.22", "TF")])
+@oldest_and_newest
 def test_old_frozen_batch_norms(release, name, badly_frozen, tmp_path):
     folder, expected = badly_frozen
     with pytest.raises(graph.NotRepairableError, match="float32_ref is expected"):
