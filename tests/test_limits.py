@@ -246,7 +246,10 @@ def test_an_offset_of_thousands_of_digits(tmp_path):
 @needs_caps
 def test_patterns_that_fit_nothing_are_cheap(tmp_path):
     tfless.save(tmp_path / ("a" * 99), {})
-    assert "no such file" in capped("tfless.open(sys.argv[1])", tmp_path / ("*a" * 20 + "b"))
+    # The last line of the error is the checkpoint beside it.
+    assert capped("tfless.open(sys.argv[1])", tmp_path / ("*a" * 20 + "b")).strip() == str(
+        tmp_path / ("a" * 99)
+    )
     line = b'all_model_checkpoint_paths: "m-?????-of-99999"\n'
     written(tmp_path / "checkpoint", b'model_checkpoint_path: "m"\n' + line * 200)
     code = "print(len(tfless.train.get_checkpoint_state(sys.argv[1]).all_model_checkpoint_paths))"
@@ -289,7 +292,10 @@ def test_the_manual_has_every_limit_at_its_value():
         is_under, number, power, unit = re.fullmatch(
             r"(under )?([\d,]+)(?:\*\*(\d+))?( .iB)?", figure
         ).groups()
-        value = int(number.replace(",", "")) ** int(power or 1) << {None: 0, " MiB": 20, " GiB": 30}[unit]
+        value = (
+            int(number.replace(",", "")) ** int(power or 1)
+            << {None: 0, " KiB": 10, " MiB": 20, " GiB": 30}[unit]
+        )
         assert getattr(import_module(f"tfless.{module}"), name) == value - bool(is_under), constant
     package = ROOT / "src/tfless"
     in_source = {
