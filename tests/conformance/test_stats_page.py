@@ -60,7 +60,7 @@ def test_nans_come_first_and_rows_sort_and_filter(tmp_path, cli):
     steps = ["visible()", 'sort("max")', 'sort("max")', 'sort("tensor")', 'type("ADAM")', 'type("")']
     steps += ['all("h2").map((it) => it.textContent)', 'all("svg").length', 'all("img").length']
     assert use_page(tmp_path / "model", tmp_path, cli, steps) == [
-        ["bad", "<img src=x>", "bad", "w10", "w9"],
+        ["bad", "<img src=x>", "bad", "w9", "w10"],
         ["bad", "w9", "bad", "<img src=x>", "w10"],
         ["bad", "w10", "<img src=x>", "bad", "w9"],
         ["bad", "<img src=x>", "bad", "w9", "w10"],

@@ -10,6 +10,7 @@ from tfless.cli import options
 from tfless.cli.output import FINDING, FINE, progress_bar, say, say_json, say_table
 from tfless.errors import InvalidArgumentError, UnimplementedError, printable
 from tfless.formats.base import Options, Series
+from tfless.formats.choices import natural_order
 from tfless.storage.location import Location
 from tfless.storage.publish import publish_file, refuse_existing
 from tfless.tensors.file import TensorFile
@@ -45,7 +46,8 @@ def run(args: Namespace) -> int:
     series = locate.find_series(place)
     path, entries, remarks, facts = _of_file(args) if series is None else _of_series(args, str(place), series)
     if page:
-        content = stats_page(path, entries, remarks).encode()
+        by_name = sorted(entries, key=lambda entry: natural_order(entry.title))
+        content = stats_page(path, by_name if series is None else entries, remarks).encode()
         publish_file(page, lambda sink: sink.write(content), overwrite=args.force)
     report = [entry.stats for entry in entries]
     with_nans = [tensor.name for tensor in report if tensor.nans]

@@ -37,14 +37,13 @@ def stats_page(title: str, entries: Sequence[Entry], remarks: Iterable[str] = ()
     )
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{script_hash}'"
-    largest = max((entry.stats.nbytes for entry in entries), default=0) or 1
     not_finite = [entry for entry in entries if entry.stats.nans or entry.stats.infs]
     not_finite.sort(key=lambda entry: not entry.stats.nans)
-    sections = [_section("NaNs and infinities", not_finite, largest, is_open=True)]
+    sections = [_section("NaNs and infinities", not_finite, is_open=True)]
     for role in ROLES:
         members = [entry for entry in entries if entry.role == role]
         is_open = role == "weight" or len(members) == len(entries)
-        sections.append(_section(_TITLES[role], members, largest, is_open))
+        sections.append(_section(_TITLES[role], members, is_open))
     notes = " ".join(map(text, ["Figures and histograms are of the finite values.", *remarks]))
     return f"""<!doctype html>
 <html lang="en">
@@ -80,9 +79,10 @@ def _amount(entries: Sequence[Entry]) -> str:
     return f"{counted(len(entries), 'tensor')}, {byte_size(sum(entry.stats.nbytes for entry in entries))}"
 
 
-def _section(title: str, entries: Sequence[Entry], largest: int, is_open: bool) -> str:
+def _section(title: str, entries: Sequence[Entry], is_open: bool) -> str:
     if not entries:
         return ""
+    largest = max(entry.stats.nbytes for entry in entries) or 1
     head = "".join(
         f"<th>{name}</th>" if name == "histogram" else f"<th><button>{name}</button></th>"
         for name in _COLUMNS
