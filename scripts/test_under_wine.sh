@@ -22,4 +22,5 @@ if [ ! -e "$python/bcryptprimitives.dll" ]; then
 fi
 uv pip install --quiet --python-platform windows --python-version 3.11 --target "$python/Lib/site-packages" \
   --reinstall-package tfless ".[keras]" pytest hypothesis safetensors
-wine "$python/python.exe" -m pytest -p no:cacheprovider --ignore tests/conformance "$@" < /dev/null
+# Python under Wine cannot start with a file as its output.
+wine "$python/python.exe" -m pytest -p no:cacheprovider --ignore tests/conformance "$@" < /dev/null 2>&1 | cat
