@@ -1,13 +1,14 @@
 """Moving the values into the model: all or nothing, on all cores, and with little memory beside the model's.
 
 Nothing is written until every weight has been read and checked. What that first pass can keep, it keeps. The
-rest is read a second time, in batches that go straight into the parameters' own memory.
+rest is read a second time, in batches that go straight into the parameters' memory.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,12 @@ from tfless.errors import Error
 from tfless.porting.layers import Parameter
 from tfless.porting.report import PortError
 from tfless.porting.values import Misfit, Value, as_permutation
+from tfless.storage.source import Source
 from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.chunks import cut
 from tfless.tensors.file import TensorFile
-from tfless.tensors.pieces import Array, Region
+from tfless.tensors.memory import scratch
+from tfless.tensors.pieces import Array, Piece, Region
 from tfless.tensors.regions import take
 from tfless.tensors.stored import StoredFile
 from tfless.tensors.threads import gather
@@ -28,6 +31,7 @@ from tfless.tools.cast import Cast
 
 _KEPT_BYTES = 16 << 20
 _BATCH_BYTES = 16 << 20
+_COPY_BYTES = 4 << 20
 _STRIP = 80  # Outputs that are transposed together. A power of two would crowd a few sets of the cache.
 
 
@@ -41,25 +45,35 @@ class _Task(NamedTuple):
     region: Region | None  # Of the stored tensor, if the value is only that with its axes permuted.
 
 
+class _Copy(NamedTuple):
+    """A parameter that takes a checksummed range of the file as it is, but for the order of its axes."""
+
+    source: Source
+    offset: int
+    memory: Array  # The parameter, seen in the file's axes.
+
+
 def transfer(file: TensorFile, fills: Sequence[Fill]) -> None:
     mover = _Mover(file)
-    tasks = [task for fill in mover.without_repeats(fills) for task in mover.cut_up(fill)]
+    copy_checks = PendingChecks()
+    copies: list[_Copy] = []
+    tasks: list[_Task] = []
+    for fill in mover.without_repeats(fills):
+        if copy := mover.as_copy(fill, copy_checks):
+            copies.append(copy)
+        else:
+            tasks += mover.cut_up(fill)
     # A second download would cost more than the memory does.
     room = math.inf if file.tuning.threads else _KEPT_BYTES
-    is_kept = []
-    for task in tasks:
-        room -= mover.size(task)
-        is_kept.append(room >= 0)
+    is_kept = [total <= room for total in accumulate(map(mover.size, tasks))]
 
     def check(index: int) -> tuple[Array | None, PendingChecks]:
         checks = PendingChecks()
-        if is_kept[index]:
-            return mover.read(tasks[index], checks), checks
-        mover.check(tasks[index], checks)
-        return None, checks
+        array = mover.read(tasks[index], checks)
+        return (array if is_kept[index] else None), checks
 
     checked = gather(check, range(len(tasks)), file.tuning.threads)
-    _settle([checks for _, checks in checked])
+    _settle([copy_checks, *(checks for _, checks in checked)])
     arrays = [array for array, _ in checked]
     del checked
 
@@ -71,9 +85,29 @@ def transfer(file: TensorFile, fills: Sequence[Fill]) -> None:
 
     try:
         _settle(gather(write, range(len(tasks))))
+        gather(_run_copy, [part for copy in copies for part in _cut_copy(copy)])
+        if isinstance(file, StoredFile):
+            file.require_unchanged(copy.source for copy in copies)
     except Error as error:
         error.reason += " It was sound a moment ago, so the model is now partly filled: port again."
         raise
+
+
+def _cut_copy(copy: _Copy) -> Iterator[_Copy]:
+    row_bytes = copy.memory[0].nbytes
+    rows = max(_COPY_BYTES // row_bytes, 1)
+    for start in range(0, len(copy.memory), rows):
+        yield copy._replace(offset=copy.offset + start * row_bytes, memory=copy.memory[start : start + rows])
+
+
+def _run_copy(copy: _Copy) -> None:
+    memory = copy.memory
+    if memory.flags.c_contiguous:
+        copy.source.read_into(copy.offset, memory.reshape(-1).view(np.uint8).data)
+        return
+    stored = scratch(memory.nbytes)
+    copy.source.read_into(copy.offset, stored.data)
+    _copy(stored.view(memory.dtype).reshape(memory.shape).T, memory.T)
 
 
 def _settle(all_checks: Sequence[PendingChecks]) -> None:
@@ -104,10 +138,32 @@ class _Mover:
                     "different values for them. Untie them, or drop one with exclude=.",
                     path=self._file.path,
                 )
+        self._memory = {identity: fill.parameter.memory() for identity, fill in firsts.items()}
         return list(firsts.values())
 
+    def as_copy(self, fill: Fill, checks: PendingChecks) -> _Copy | None:
+        """Only damage can make a plain copy fail, so its first pass is a checksum, added to `checks`."""
+        file, memory = self._file, self._memory[fill.parameter.identity]
+        permutation = as_permutation(fill.value)
+        if memory is None or permutation is None or not isinstance(file, StoredFile) or file.tuning.threads:
+            return None
+        key, axes = permutation
+        simple = file.simple_piece(key)
+        if simple is None:
+            return None
+        source, offset, crc, spec = simple
+        if crc is None or spec.dtype != fill.parameter.dtype or not spec.shape:
+            return None
+        try:
+            source.require(offset + spec.nbytes)
+        except Error as error:
+            raise file.explain(error.about(tensor=key)) from None
+        if file.verifies:
+            checks.account(Piece(source, offset, spec.nbytes, crc=crc), key, file.explain)
+        return _Copy(source, offset, memory.transpose(np.argsort(axes)))
+
     def cut_up(self, fill: Fill) -> Iterator[_Task]:
-        memory = self._memory[fill.parameter.identity] = fill.parameter.memory()
+        memory = self._memory[fill.parameter.identity]
         permutation = as_permutation(fill.value)
         if memory is not None and permutation:
             key = permutation[0]
@@ -122,19 +178,6 @@ class _Mover:
         if task.region:
             return _BATCH_BYTES
         return sum(self._file.spec(key).nbytes for key in task.fill.value.stored_keys())
-
-    def check(self, task: _Task, checks: PendingChecks) -> None:
-        """Fail now if `read` would. Where only damage can make it fail, the checksum is enough."""
-        parameter, value = task.fill
-        permutation = as_permutation(value)
-        if permutation and isinstance(self._file, StoredFile):
-            key = permutation[0]
-            spec, pieces = self._file.layout(key)
-            piece = pieces[0] if len(pieces) == 1 and not self._file.stored_slices(key) else None
-            if piece and piece.crc is not None and not piece.decoder and spec.dtype == parameter.dtype:
-                checks.account(piece, key, self._file.explain)
-                return
-        self.read(task, checks)
 
     def read(self, task: _Task, checks: PendingChecks) -> Array:
         """The task's values, in the parameter's dtype and axes."""

@@ -131,9 +131,13 @@ def damage_leaves_the_model_alone(folder):
     sound = data.read_bytes()
     data.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
     untouched(folder / "large", model, "checksum")
+    untouched(folder / "large", copy.deepcopy(model).double(), "checksum")
+    data.write_bytes(sound[:-1])
+    untouched(folder / "large", model, "truncated")
     data.write_bytes(sound)
-    tfless.port(folder / "large", model)
-    holds(model, source, a="a", b="b")
+    for filled in (copy.deepcopy(model).double(), model):
+        tfless.port(folder / "large", filled)
+        holds(filled, source, a="a", b="b")
 
 
 @promise
