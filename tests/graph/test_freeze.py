@@ -53,6 +53,18 @@ def test_the_likeliest_output_of_public_models(path, best):
     assert graph.likely_outputs(graph.load(CORPUS / path))[0].name == best
 
 
+@pytest.mark.parametrize(
+    ("flattened", "loss"), [("Reshape", "SoftmaxCrossEntropyWithLogits"), ("xent/Reshape", "xent")]
+)
+def test_the_logits_are_offered_and_not_the_loss_s_flattened_copy(flattened, loss):
+    built, _, kernel = with_variable((2, 2))
+    logits = built.add("MatMul", built.placeholder("float32", [None, 2], name="x"), kernel, name="layer")
+    labels = built.placeholder("float32", [None, 2], name="y")
+    flat = built.add("Reshape", logits, [-1, 2], name=flattened)
+    built.add("SoftmaxCrossEntropyWithLogits", flat, labels, name=loss)
+    assert [output.name for output in graph.likely_outputs(graph.load(built))] == ["layer", loss]
+
+
 def test_the_command_lists_candidates_and_then_prints_the_names(cli, tmp_path):
     asked = cli("freeze", RUN, tmp_path / "out.pb")
     assert asked.status == 2 and "--outputs" in asked.err and "\n  probabilities (Softmax)" in asked.err
@@ -77,6 +89,22 @@ def test_the_values_are_those_of_the_step_that_was_meant(path, options, step):
     frozen = graph.freeze(path, ["logits"], **options)
     np.testing.assert_array_equal(constant(frozen, "kernel"), tfless.load(RUN / f"model-{step}")["kernel"])
     assert frozen.checkpoint == str(RUN / f"model-{step}")
+
+
+def test_a_loaded_run_still_means_its_latest_step():
+    loaded = graph.load(RUN)
+    for model in (loaded, loaded.edited(lambda meta: None), graph.repair(RUN)):
+        assert graph.freeze(model, ["logits"]).checkpoint == str(RUN / "model-2")
+    assert graph.freeze(graph.load(RUN / "model-1"), ["logits"]).checkpoint == str(RUN / "model-1")
+
+
+def test_the_inputs_of_a_graph_that_reads_a_dataset():
+    built = ops.Graph()
+    types = {"output_types": ["float32"] * 3, "output_shapes": [[2]] * 3}
+    iterator = built.add("IteratorFromStringHandleV2", built.placeholder("string", [], name="handle"), **types)
+    first, _labels, last = built.add("IteratorGetNext", iterator, name="batch", **types)
+    built.add("Mul", built.add("Sub", last, first), built.placeholder("float32", [], name="scale"), name="y")
+    assert graph.freeze(built, "y").inputs == {"batch": "batch:0", "batch:2": "batch:2", "scale": "scale:0"}
 
 
 def test_a_meta_file_without_its_checkpoint_takes_no_other_step(tmp_path):

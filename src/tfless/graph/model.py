@@ -11,6 +11,7 @@ from tfless import ops
 from tfless.errors import DataLossError, InvalidArgumentError, InvalidTypeError
 from tfless.formats.graphdef.file import GraphFile, bodies, from_message, read_graph_file
 from tfless.formats.graphdef.sniff import Kind, sniff
+from tfless.formats.table import FOLDER_MARKS
 from tfless.graph.nodes import Node, not_among
 from tfless.graph.signatures import Signature, read_signature
 from tfless.locate import find_graph
@@ -224,14 +225,15 @@ def _read(path: Any, storage_options: StorageOptions) -> tuple[GraphFile, Locati
     for kind in get_args(Kind):
         if is_message(path, kind):
             return from_message(kind, adopt("graph", kind, path)), None
-    place = find_graph(path, storage_options)
+    given = as_location(path, storage_options, FOLDER_MARKS)
+    place = find_graph(given)
     with closing(place.open()) as source:
-        return read_graph_file(source, in_place=source.size > IN_MEMORY_BYTES), place
+        file = read_graph_file(source, in_place=source.size > IN_MEMORY_BYTES)
+    return file._replace(given_path=given), place
 
 
 def _is_content(given: object) -> bool:
-    if isinstance(
-        given, bytes
-    ):  # It may also be a path, but that has no line feed: the tag of a node's name.
+    if isinstance(given, bytes):
+        # It may also be a path, but that has no line feed: the tag of a node's name.
         return b"\n" in given or sniff(BytesSource(given)) is not None
     return isinstance(given, bytearray | memoryview)

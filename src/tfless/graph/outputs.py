@@ -23,7 +23,8 @@ _WRITE_OP = re.compile(
 )
 _SIDE_OP = re.compile(r"Summary|^Assert$|^Save|^Restore|^MergeV2|^Sharded|IsInitialized|^IsVariable|^NoOp$")
 _SIDE_SCOPE = re.compile(r"(?i)(?:^|/)(?:assert\w*|save(?:_\d+)?|report_uninitialized\w*)/")
-_INPUT_OP = re.compile(r"^Placeholder|^IteratorGetNext|^QueueDequeue|^ReaderRead|^Unstage$|^Random")
+PIPELINE_OP = re.compile(r"^IteratorGetNext(?:Sync)?$|^QueueDequeue|^ReaderRead|^Unstage$")
+_INPUT_OP = re.compile(rf"^Placeholder|^IteratorGetNextAsOptional|^Random|{PIPELINE_OP.pattern}")
 _CONDITION_OP = re.compile(r"All$|Any$|Logical|Less|Greater|Equal|NotEqual|IsFinite|IsNan|IsInf")
 _SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"))
 _FLOW_OPS = frozenset(("Switch", "RefSwitch", "Enter", "RefEnter", "NextIteration", "LoopCond"))
@@ -122,6 +123,7 @@ class _Graph:
     def candidates(self) -> dict[str, float]:
         """Each node that may be an output, with its points."""
         variables = {name for name, op in self.ops.items() if op in VARIABLE_OPS and "Gather" not in op}
+        variables.discard("global_step")
         weights = _reach(self._users, variables, self._may_be_weight)
         # A graph whose input is a constant has only its weights to start from.
         return self._points(self._parts(self._inputs, weights)) or self._points(self._parts(weights, set()))
@@ -143,10 +145,15 @@ class _Graph:
     def _prepares_for(self, name: str, labelled: set[str], live: set[str]) -> bool:
         """Whether a node is the first step of a loss or metric, such as "cross_entropy/Reshape"."""
         scope, _, last = name.rpartition("/")
-        if not scope or self.ops[name] not in ("Reshape", "Log") or not last.startswith(self.ops[name]):
+        if self.ops[name] not in ("Reshape", "Log") or not last.startswith(self.ops[name]):
             return False
         users = live.intersection(self._users[name])
-        return bool(users) and all(user in labelled and user.startswith(f"{scope}/") for user in users)
+        if not users or not users <= labelled:
+            return False
+        # This op's Python wrapper always flattens the logits, and in early releases it opened no scope.
+        if all(self.ops[user] == "SoftmaxCrossEntropyWithLogits" for user in users):
+            return True
+        return bool(scope) and all(user == scope or user.startswith(f"{scope}/") for user in users)
 
     def _points(self, parts: _Parts) -> dict[str, float]:
         depths = self._depths(parts.layers, parts.live)

@@ -13,6 +13,7 @@ from tfless.proto.deferred import DeferredTensors
 from tfless.proto.schema import Message, message_class, parse
 from tfless.proto.text import MAX_NESTING, parse_text, require_text_size
 from tfless.proto.wire import Scanner
+from tfless.storage.location import Location
 from tfless.storage.source import Source
 
 # Ops that make or read a variable. A function traced from Python can read one that it does not make.
@@ -31,12 +32,13 @@ class GraphFile(NamedTuple):
     meta_graphs: Sequence[Message]
     outline: DeferredTensors | None = None  # Where the large tensors are, if not in the message.
     skipped_fields: Collection[str] = ()  # Names in a text file that the schemas lack.
+    given_path: Location | None = None  # What led to the file. A run's folder means its latest step.
 
     def copy(self) -> GraphFile:
         """One whose messages can be edited without changing these."""
         message = type(self.message)()
         message.CopyFrom(self.message)
-        return from_message(self.kind, message, self.outline)._replace(skipped_fields=self.skipped_fields)
+        return self._replace(message=message, meta_graphs=from_message(self.kind, message).meta_graphs)
 
     def main_graph(self) -> Message:
         """The MetaGraph meant for inference: tagged `serve`, else untagged as in a Hub module, else any."""

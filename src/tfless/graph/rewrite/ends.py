@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, did_you_mean
 from tfless.graph.model import Model
-from tfless.graph.outputs import likely_outputs
-from tfless.graph.references import node_of, output_index
+from tfless.graph.outputs import PIPELINE_OP, likely_outputs
+from tfless.graph.references import data_inputs, node_of, output_index, tensor_name, upstream
 from tfless.graph.rewrite.body import Body
 from tfless.graph.rewrite.functions import output_ports
 from tfless.graph.signatures import TensorSpec
@@ -45,6 +45,27 @@ def choose_ends(model: Model, outputs: str | Sequence[str] | None, signature: st
     keys = _tensors(model.signatures[default].outputs) if default else {}
     nodes = {node.name for node in model.meta_graph.graph_def.node}
     return Ends({}, {name: name if name in nodes else keys.get(name, name) for name in _names(outputs)})
+
+
+def find_inputs(body: Body, roots: Sequence[str]) -> dict[str, str]:
+    """The tensors to feed: placeholders, and what the graph takes from a dataset or a queue.
+
+    Feeding those cuts the pipeline off, so its own placeholders, such as a file's name, are not inputs.
+    """
+    pipelines = {name for name, node in body.nodes.items() if PIPELINE_OP.match(node.op)}
+    others = {name: node for name, node in body.nodes.items() if name not in pipelines}
+    needed = upstream(others, roots)
+    taken: dict[str, set[int]] = {name: set() for name in pipelines}
+    for tensor in [*roots, *(tensor for name in needed for tensor in data_inputs(others[name]))]:
+        if node_of(tensor) in taken:
+            taken[node_of(tensor)].add(output_index(tensor))
+    inputs = {}
+    for name, node in body.nodes.items():
+        if name in needed and node.op.startswith("Placeholder"):
+            inputs[name] = f"{name}:0"
+        for index in sorted(taken.get(name, ())):
+            inputs[tensor_name(name, index)] = f"{name}:{index}"
+    return inputs
 
 
 def checked_tensor(model: Model, body: Body, name: str) -> str:

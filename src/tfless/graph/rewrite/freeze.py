@@ -14,7 +14,7 @@ from tfless.formats.tensorflow import find_checkpoint
 from tfless.graph.model import Model, load
 from tfless.graph.references import node_of, used_functions
 from tfless.graph.rewrite.body import Body, constant
-from tfless.graph.rewrite.ends import Ends, checked_tensor, choose_ends
+from tfless.graph.rewrite.ends import Ends, checked_tensor, choose_ends, find_inputs
 from tfless.graph.rewrite.functions import require_expandable
 from tfless.graph.rewrite.handles import Follower, Handle, handle_of
 from tfless.graph.rewrite.inline import inline_calls
@@ -76,7 +76,7 @@ def freeze(
 
     def open_values() -> TensorFile:
         if checkpoint is None:
-            return _own_checkpoint(model, path, storage_options)
+            return _own_checkpoint(model)
         return api.as_file(checkpoint, storage_options=storage_options)
 
     try:
@@ -126,8 +126,7 @@ def _freeze(model: Model, ends: Ends, open_values: Callable[[], TensorFile], pla
     graph = _graph_def(model, body, {**model.functions, **follower.functions}, restored)
     require_loadable(split(graph, deferred).size)
     if ends.signature is None:
-        placeholders = [name for name, node in body.nodes.items() if node.op.startswith("Placeholder")]
-        ends = ends._replace(inputs={name: f"{name}:0" for name in placeholders})
+        ends = ends._replace(inputs=find_inputs(body, roots))
     file = from_message("GraphDef", graph, deferred)._replace(skipped_fields=model.file.skipped_fields)
     frozen = Frozen(file, ends, set_up, asset_paths)
     if weights is not None:
@@ -164,13 +163,13 @@ def _require_no_state(nodes: Iterable[Message], restored: Restored) -> None:
         )
 
 
-def _own_checkpoint(model: Model, path: Any, storage_options: StorageOptions) -> TensorFile:
-    """The one that `path` means. Its graph may be another step's, as a run often saves only its first."""
+def _own_checkpoint(model: Model) -> TensorFile:
+    """The one that the model's path meant. Its graph may be another step's, as a run often saves only its first."""
     files = None
     if model.folder is not None:
         files = find_checkpoint(model.folder / "saved_model.pb")
     elif model.place is not None:
-        typed = model.place if isinstance(path, Model) else resolve(path, storage_options)
+        typed = resolve(model.file.given_path or model.place)
         files = find_checkpoint(model.place.parent if typed.is_dir() else typed)
     if files is None:
         where = "its variables folder" if model.folder else "the checkpoint that was saved with it"
