@@ -1,4 +1,4 @@
-"""Targets for TensorFlow Lite and TF.js."""
+"""Targets for TensorFlow Lite, TF.js and the quantized constants of a graph."""
 
 import json
 import zlib
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+import tfless
 from tfless import Error
 from tfless.formats import tfjs as formats_tfjs
 from tfless.formats import tflite as formats_tflite
@@ -16,6 +17,8 @@ from tfless.storage.paths import as_location
 from tfless.tensors.quantization import dequantized, with_scales
 
 import lite_models
+import quantized_graph
+from graph.cases import parsed
 from lite_models import FLOAT16, INT4, INT8, Number, holding, tensor
 from repair import SEPARATOR
 from support import DATA
@@ -89,3 +92,22 @@ def tfjs(data):
     Path("a").write_bytes(stored[:11])
     Path("b").write_bytes(stored[11:])
     _read(formats_tfjs, "model.json", text)
+
+
+def _quantized_graph_seeds():
+    _import_everything()
+    yield parsed(quantized_graph.NODES).SerializeToString()
+
+
+@target(seeds=_quantized_graph_seeds)
+def graph_quantization(data):
+    Path("graph.pb").write_bytes(data)
+    with tfless.open("graph.pb", constants=True, dequantize=True) as file:
+        for name, spec in file.intact_specs()[0].items():
+            if spec.nbytes < LARGEST_READ:
+                with suppress(Error):
+                    array = file[name]
+                    assert not spec.dtype.is_quantized
+                    assert (array.dtype, array.shape) == (spec.dtype.numpy, spec.shape)
+    with tfless.open("graph.pb", constants=True) as file:
+        with_scales(file).specs()

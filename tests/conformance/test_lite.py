@@ -9,7 +9,7 @@ from support import DATA, SHARED, ask_judge
 
 PUBLIC = SHARED / "corpus-keras-lite"
 
-# For each constant: its bytes as the interpreter has them, or after DENSIFY; and after DEQUANTIZE.
+# For each constant: its bytes as the interpreter has them, or after DENSIFY or CAST; and after DEQUANTIZE.
 READ = """
 import copy, flatbuffers, numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -36,6 +36,15 @@ def run_one(op, version, tensor, data, result_type):
     runner.invoke()
     return runner.get_tensor(1).tobytes()
 
+def blocks_as_channels(tensor, scales):
+    # DEQUANTIZE refuses a blockwise tensor, but takes the same bytes with a row for each block.
+    assert tensor.quantization.details.zeroPoints == -1
+    rows = copy.copy(tensor)
+    rows.shape = [scales.size, tensor.quantization.details.blockSize]
+    rows.quantization = schema.QuantizationParametersT()
+    rows.quantization.scale, rows.quantization.zeroPoint = scales.ravel().tolist(), [0] * scales.size
+    return rows
+
 answer = {}
 for path in given:
     content = open(path, "rb").read()
@@ -51,8 +60,10 @@ for path in given:
                 stored = run_one(Op.DENSIFY, 1, tensor, data, tensor.type)
             elif tensor.type == Type.STRING:
                 stored = whole.get_tensor(index, subgraph).tolist()
-            elif tensor.type in (Type.BFLOAT16, Type.FLOAT8_E4M3FN, Type.FLOAT8_E5M2, Type.INT2, Type.UINT4):
-                continue  # The interpreter has no array type for these.
+            elif tensor.type in (Type.BFLOAT16, Type.INT2, Type.UINT4):  # It has no array type for these.
+                stored = run_one(Op.CAST, 1, tensor, data, Type.FLOAT32)
+            elif tensor.type in (Type.FLOAT8_E4M3FN, Type.FLOAT8_E5M2):
+                continue  # Neither CAST nor DEQUANTIZE takes these.
             else:
                 stored = whole.get_tensor(index, subgraph).tobytes()
             scale = tensor.quantization and tensor.quantization.scale
@@ -60,15 +71,20 @@ for path in given:
                 is_whole_int16 = tensor.type == Type.INT16 and len(scale) == 1
                 if tensor.type in (Type.INT8, Type.UINT8, Type.INT4) or is_whole_int16:
                     widened = run_one(Op.DEQUANTIZE, 2, tensor, data, Type.FLOAT32)
+            if tensor.quantization and isinstance(tensor.quantization.details, schema.BlockwiseQuantizationT):
+                scales = whole.get_tensor(tensor.quantization.details.scales, subgraph)
+                widened = run_one(Op.DEQUANTIZE, 2, blocks_as_channels(tensor, scales), data, Type.FLOAT32)
             pairs = None if scale is None else (scale.tolist(), tensor.quantization.zeroPoint.tolist())
             answer[path, (tensor.name or b"").decode(), subgraph, index] = stored, widened, pairs
 """
+JUDGED_AS = {"int4": "int8", "bfloat16": "float32", "int2": "float32", "uint4": "float32"}
 
 
 def test_constants_and_their_quantization():
     paths = sorted((DATA / "lite").glob("*.tflite"))
     refused = ("person_detect.tflite",)  # By LiteRT, for a fault of its converter's.
     paths += [path for path in sorted(PUBLIC.glob("tflite-*/*.tflite")) if path.name not in refused]
+    paths += PUBLIC.glob("tflite-*/*.bin")
     judged = ask_judge("TF", READ, list(map(str, paths)))
     files = {path: (tfless.open(path), tfless.open(path, dequantize=True)) for path, *_ in judged}
     widened_count = 0
@@ -76,7 +92,7 @@ def test_constants_and_their_quantization():
         file, wide = files[path]
         key = f"{name or 'tensor'}@{subgraph}.{index}"
         key = key if key in file else name
-        array = file[key].astype(np.int8) if file.info(key).dtype == "int4" else file[key]
+        array = file[key].astype(JUDGED_AS.get(file.info(key).dtype.name, file[key].dtype))
         assert (array.tolist() if array.dtype == object else array.tobytes()) == stored, (path, key)
         if pairs and array.dtype.kind in "iu":
             quantization = file.info(key).quantization
@@ -86,7 +102,7 @@ def test_constants_and_their_quantization():
             widened_count += 1
     assert widened_count >= 4
     for path, (file, wide) in files.items():
-        assert len(file) == sum(key[0] == path for key in judged) + 5 * path.endswith("types.tflite")
+        assert len(file) == sum(key[0] == path for key in judged) + 2 * path.endswith("types.tflite")
         file.close(), wide.close()
 
 

@@ -5,7 +5,9 @@ import tfless
 from tfless import errors
 
 import lite_models as lite
+from graph.cases import node, parsed
 from lite_models import FLOAT16, INT4, INT8, holding, model, tensor
+from quantized_graph import NODES, codes
 from support import DATA
 
 STORED = np.int8([[-128, 0, 5, 127], [1, 2, 3, 4]])
@@ -112,3 +114,31 @@ def test_a_quantized_type_with_no_range_is_not_passed_off_as_widened(tmp_path):
     tfless.save(tmp_path / "model.ckpt", {"q": np.zeros(2, [("qint8", "i1")])})
     with pytest.raises(errors.InvalidArgumentError, match=r"'q'.*what range"):
         tfless.load(tmp_path / "model.ckpt", dequantize=True)
+
+
+def test_a_frozen_graphs_constants_are_widened_by_the_ops_that_use_them(tmp_path):
+    path = tmp_path / "frozen.pb"
+    path.write_bytes(parsed(NODES).SerializeToString())
+    wide = tfless.load(path, dequantize=True)
+    assert wide["combined"].tolist() == wide["kernel"].tolist() == [[-1, 0], [1, 254]]
+    assert wide["columns"].tolist() == [[-128, 2], [2, 254]]
+
+
+@pytest.mark.parametrize(
+    ("users", "message"),
+    [
+        ([node("a", "Dequantize", "odd", "x", "x")], "what range"),
+        ([node("a", "Dequantize", "odd", "lows", "highs")], "does not fit"),
+        (
+            [node("a", "Dequantize", "odd", "low", "high"), node("b", "Dequantize", "odd", "low", "low")],
+            "different ranges",
+        ),
+    ],
+)
+def test_a_constant_with_no_one_range_is_refused(tmp_path, users, message):
+    path = tmp_path / "frozen.pb"
+    path.write_bytes(parsed([*NODES, codes("odd"), *users]).SerializeToString())
+    with tfless.open(path, dequantize=True) as file:
+        assert file["kernel"].dtype == np.float32
+        with pytest.raises(tfless.Error, match=f"'odd'.*{message}"):
+            file["odd"]
