@@ -13,6 +13,7 @@ MODELS = (ROOT / "tests/graph/freezing_models.py").read_text()
 JUDGE = (ROOT / "tests/graph/freezing_judge.py").read_text()
 EXACT = {"TF_ENABLE_ONEDNN_OPTS": "0"}  # oneDNN treats constant weights differently.
 MAKERS = {"TF115": ["tf1"], "TF24": ["tf2"], "TF213": ["tf2"], "TF": ["tf2", "keras"]}
+TRANSFORMER = "TF/keras2-transformer/export"
 VARIABLE_OPS = {"VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather", "StatefulPartitionedCall"}
 
 # A tf.train.Example whose feature "x" is 1.0.
@@ -32,6 +33,8 @@ PUBLIC = {
     "sm-tf-agents-policy": None,
     "sm-tfjs-multi-signature": None,
     "sm-tfx-transform": None,
+    "v2-cloudml-two-shards/model.ckpt-1000.meta": None,
+    "v2-deepmind-glassy/t044_s09.ckpt.meta": None,
     "v2-packt-lstm/model.ckpt.meta": {"dropout_keep_prob:0": 1.0},
     "v2-profiler-ckpt/ckpt.meta": None,
     "v2-session-bundle/export.meta": None,
@@ -98,6 +101,10 @@ class Trials:
             # The newest runs the oldest's graphs, and the others run the newest's.
             others = self.cases("TF115" if judge == "TF" else "TF")
             others = {name: case for name, case in others.items() if not name.startswith("public")}
+            if judge == "TF115":
+                repaired = str(self.root / "repaired.pb")
+                graph.repair(others[TRANSFORMER]["frozen"], "1.15").save(repaired)
+                others["repaired"] = others[TRANSFORMER] | {"frozen": repaired}
             script = JUDGE + "\nanswer = run_all(*given)"
             if judge == "TF":
                 script += "\nfor name in filter(lambda name: '-cnn/' in name, given[0]):"
@@ -158,7 +165,8 @@ def test_other_releases_run_them(trials, judge):
         if name.startswith(f"{writer}/") and not is_close(result["frozen"], expected[name]["original"]):
             failures[name] = str(result["frozen"])[:600]
     if judge == "TF115":  # It has no kernel for Keras 2's layer norm, frozen or not. `repair` mends that.
-        assert "only supports NHWC" in failures.pop("TF/keras2-transformer/export")
+        assert "only supports NHWC" in failures.pop(TRANSFORMER)
+        assert is_close(trials.results(judge)["repaired"]["frozen"], expected[TRANSFORMER]["original"])
     assert failures == {}
 
 

@@ -35,6 +35,7 @@ def test_likely_outputs_come_best_first(cli):
     offered = cli("graph", RUN, "--json").json["graphs"][0]["endpoints"]["outputs"]
     assert offered[:3] == ["probabilities", "logits", "classes"]
     assert not [name for name in offered if name.startswith(("gradients", "save", "kernel", "Adam"))]
+    assert [output.name for output in graph.likely_outputs(RUN)] == offered
 
 
 @needs_shared
@@ -101,7 +102,9 @@ def test_a_loaded_run_still_means_its_latest_step():
 def test_the_inputs_of_a_graph_that_reads_a_dataset():
     built = ops.Graph()
     types = {"output_types": ["float32"] * 3, "output_shapes": [[2]] * 3}
-    iterator = built.add("IteratorFromStringHandleV2", built.placeholder("string", [], name="handle"), **types)
+    iterator = built.add(
+        "IteratorFromStringHandleV2", built.placeholder("string", [], name="handle"), **types
+    )
     first, _labels, last = built.add("IteratorGetNext", iterator, name="batch", **types)
     built.add("Mul", built.add("Sub", last, first), built.placeholder("float32", [], name="scale"), name="y")
     assert graph.freeze(built, "y").inputs == {"batch": "batch:0", "batch:2": "batch:2", "scale": "scale:0"}
@@ -115,6 +118,8 @@ def test_a_meta_file_without_its_checkpoint_takes_no_other_step(tmp_path):
 
 def test_a_bare_graph_takes_a_checkpoint():
     bare = graph.load(RUN).meta_graph.graph_def
+    with pytest.raises(FileNotFoundError, match="does not say which checkpoint"):
+        graph.freeze(bare, "logits")
     frozen = graph.freeze(bare, "logits", checkpoint=tfless.edit(RUN, transform={"bias": np.negative}))
     np.testing.assert_array_equal(constant(frozen, "bias"), -tfless.load(RUN)["bias"])
 

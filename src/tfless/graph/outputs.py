@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfless.formats.graphdef.file import VARIABLE_OPS
-from tfless.graph.model import Model
+from tfless.graph.model import Model, load
 from tfless.graph.references import node_of
 
 _GRADIENT_SCOPE = re.compile(r"(?:^|/)(?:gradients|gradient_tape)(?:_\d+)?/")
@@ -47,8 +47,9 @@ def is_training_graph(model: Model) -> bool:
     return any(node.op in VARIABLE_OPS for node in model.meta_graph.graph_def.node)
 
 
-def likely_outputs(model: Model) -> list[Output]:
+def likely_outputs(model: Any) -> list[Output]:
     """Best first. Of a graph with no variables, the nodes whose results nothing uses."""
+    model = load(model)
     if not is_training_graph(model):
         return _unused_results(model)
     graph = _Graph(model)

@@ -23,7 +23,7 @@ def save_graph(
             )
         is_text = wants_text(target, text)
         writer = MessageWriter(file.message, file.outline, is_text)
-        if file.kind != "SavedModel" or _names_a_file(target):
+        if file.kind != "SavedModel" or names_a_file(target):
             writer.save(target, overwrite)
             return
         from tfless.formats.checkpoint.saved_model import copy_with_graph
@@ -34,5 +34,5 @@ def save_graph(
         raise error.about(path=str(target)) from None
 
 
-def _names_a_file(target: Location) -> bool:
+def names_a_file(target: Location) -> bool:
     return target.name.lower().endswith(_FILE_SUFFIXES) and not target.is_dir()

@@ -171,6 +171,11 @@ def _own_checkpoint(model: Model) -> TensorFile:
     elif model.place is not None:
         typed = resolve(model.file.given_path or model.place)
         files = find_checkpoint(model.place.parent if typed.is_dir() else typed)
+    if files is None and model.file.kind == "GraphDef":
+        raise MissingFileError(
+            "the graph has variables, and a GraphDef does not say which checkpoint has their values. Name it "
+            "with --checkpoint (in Python, checkpoint=)."
+        )
     if files is None:
         where = "its variables folder" if model.folder else "the checkpoint that was saved with it"
         raise MissingFileError(
