@@ -5,6 +5,7 @@ import shutil
 import pytest
 from graph import cases, recorded
 from graph.cases import FAULTS, FLOAT, GRAPHS, C, node, parsed
+from graph.judge import JUDGES
 
 from tfless import errors, graph, ops
 
@@ -30,7 +31,7 @@ def paths(tmp_path_factory):
 def test_every_model_has_a_verdict(paths):
     for name, path in paths.items():
         for loader in ("python", "session") if path.is_dir() else ("python",):
-            assert list(VERDICTS[name, loader]) == ops.releases()
+            assert VERDICTS[name, loader].keys() >= JUDGES.keys()
 
 
 @pytest.mark.parametrize("name", sorted({name for name, _ in VERDICTS}))

@@ -98,7 +98,7 @@ class Lookup:
         if self.function is None:
             return {}
         names = [arg.name for arg in self.function.signature.input_arg]
-        shapes = {}
+        shapes: dict[str, Message] = {}
         if "_input_shapes" in self.function.attr:
             shapes.update(zip(names, self.function.attr["_input_shapes"].list.shape, strict=False))
         for position, stored in self.function.arg_attr.items():

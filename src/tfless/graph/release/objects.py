@@ -14,6 +14,8 @@ FIRST_WITH_KERAS_3 = "2.16"
 LAZY_KERAS = "2.6"
 FIRST_TO_RESTORE_TABLES = "2.3"
 FIRST_WITH_CAPTURED_TENSORS = "2.6"
+# These pass a Python string to a table's save function, and convert it only for an input signature.
+NEED_TYPED_SAVE_FUNCTIONS = ("2.11", "2.12")
 ARRAYS = ("numpy_value", "tensor_value")
 
 _KERAS_OPTIMIZERS = ("optimizer", "tf_keras_optimizer")
@@ -55,6 +57,18 @@ def function_specs(objects: Message) -> Iterator[Message]:
         kind = saved.WhichOneof("kind")
         if kind in ("function", "bare_concrete_function") and getattr(saved, kind).HasField("function_spec"):
             yield getattr(saved, kind).function_spec
+
+
+def untyped_save_functions(objects: Message) -> list[Message]:
+    """The FunctionSpecs of the save functions that take a checkpoint key, and do not say of what type."""
+    numbers = {each.save_function for saved in objects.nodes for each in saved.saveable_objects.values()}
+    specs = []
+    for number in sorted(number for number in numbers if 0 <= number < len(objects.nodes)):
+        function = objects.nodes[number].bare_concrete_function
+        takes_key = list(function.argument_keywords) == ["checkpoint_key"]
+        if takes_key and function.function_spec.input_signature.HasField("none_value"):
+            specs.append(function.function_spec)
+    return specs
 
 
 def _optimizer_faults(objects: Message) -> Iterator[_Fault]:
@@ -140,6 +154,9 @@ def _kind_faults(objects: Message) -> Iterator[_Fault]:
     if any(saved.HasField("captured_tensor") for saved in objects.nodes):
         message = f"a saved custom gradient captures a tensor, which needs {FIRST_WITH_CAPTURED_TENSORS}."
         yield Problem("object", message), before(FIRST_WITH_CAPTURED_TENSORS)
+    if untyped_save_functions(objects):
+        message = "the loader cannot call a mutable table's save function, which has no input signature."
+        yield Problem("save-function", message), NEED_TYPED_SAVE_FUNCTIONS
     if _has_used_mutable_table(objects):
         message = (
             "a mutable table loads empty, with no error, so every lookup gives its default value. "
@@ -150,7 +167,8 @@ def _kind_faults(objects: Message) -> Iterator[_Fault]:
 
 def _has_used_mutable_table(objects: Message) -> bool:
     """Used, that is, by more than its own upkeep. Keras's lookup layers keep one only to count words."""
-    tables, upkeep = set(), set()
+    tables: set[int] = set()
+    upkeep: set[int] = set()
     for number, saved in enumerate(objects.nodes):
         if saved.HasField("resource") and saved.saveable_objects:
             tables.add(number)

@@ -25,7 +25,16 @@ KINDS = (
     *("unknown-op", "custom-op", "deprecated-op", "version", "input", "wiring", "branches", "shape"),
     *("unknown-attr", "default-attr", "missing-attr", "attr-type", "attr-value", "dtype"),
     *("collection", "saver", "set-up", "signature", "variable", "asset", "not-saved-model"),
-    *("keras-optimizer", "default-argument", "type-spec", "object", "table", "kernel", "device"),
+    *(
+        "keras-optimizer",
+        "default-argument",
+        "type-spec",
+        "object",
+        "save-function",
+        "table",
+        "kernel",
+        "device",
+    ),
 )
 
 

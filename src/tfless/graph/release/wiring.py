@@ -74,17 +74,29 @@ class Wiring:
             self._check_cycles(nodes)
         if function is not None:
             self._check_results(function)
+            self._check_argument_colocation(function)
+
+    def _check_argument_colocation(self, function: Message) -> None:
+        """An argument's `_class` names a node of the caller."""
+        if any("_class" in stored.attr for stored in function.arg_attr.values()):
+            message = "a function's argument is colocated with a node outside the function."
+            problem = Problem("wiring", message, attr="arg_attr")
+            for reading in self._body.readings:
+                if reading.depth is Depth.IMPORTED:
+                    reading.report(self._found, problem, before(FIRST_TO_EXCUSE_COLOCATION))
 
     def _check_results(self, function: Message) -> None:
         signature = function.signature
-        sources = {arg.name: function.ret.get(arg.name, "") for arg in signature.output_arg}
-        sources |= {name: function.control_ret.get(name, "") for name in signature.control_output}
-        for result, source in sources.items():
-            if node_of(source) not in self._positions and node_of(source) not in self._arguments:
-                message = f"the function {signature.name!r} has no node for its result {result!r}."
-                for reading in self._body.readings:
-                    reading.report(self._found, Problem("wiring", message))
-                return
+        for arg in signature.output_arg:
+            self._check_result(signature.name, function.ret.get(arg.name, ""), Depth.INSTANTIATED)
+        for name in signature.control_output:
+            self._check_result(signature.name, function.control_ret.get(name, ""), Depth.IMPORTED)
+
+    def _check_result(self, function: str, source: str, caught_at: Depth) -> None:
+        if node_of(source) not in self._positions and node_of(source) not in self._arguments:
+            problem = Problem("wiring", f"the function {function!r} has no node for one of its results.")
+            for reading in self._body.readings:
+                reading.report(self._found, problem, caught_at=caught_at)
 
     def _check_inputs(self, node: Message, position: int) -> None:
         interface = self._uses[position].interface

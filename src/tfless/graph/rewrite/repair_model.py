@@ -8,7 +8,7 @@ from typing import Any
 
 from tfless.errors import Error
 from tfless.graph.release.collection_items import bad_items, is_vital, items_of
-from tfless.graph.release.objects import ARRAYS, function_specs
+from tfless.graph.release.objects import ARRAYS, function_specs, untyped_save_functions
 from tfless.graph.rewrite.repair_target import Target
 from tfless.graph.signatures import walk
 from tfless.proto.schema import Message
@@ -30,6 +30,12 @@ def drop_bad_items(target: Target) -> None:
             del items[item.position]
             if not items:
                 del meta.collection_def[item.key]
+
+
+def delete_argument_colocations(target: Target) -> None:
+    for function in target.model.functions.values():
+        for stored in function.arg_attr.values():
+            stored.attr.pop("_class", None)
 
 
 def is_dead(target: Target) -> bool:
@@ -109,6 +115,11 @@ def _variables_beyond(objects: Sequence[Message], kept: set[int]) -> list[int]:
     return [
         number for number, saved in enumerate(objects) if saved.HasField("variable") and number not in kept
     ]
+
+
+def type_save_functions(target: Target) -> None:
+    for spec in untyped_save_functions(target.model.meta_graph.object_graph_def):
+        spec.input_signature.tuple_value.values.add(tensor_spec_value={"dtype": "DT_STRING", "shape": {}})
 
 
 def can_list_defaults(target: Target) -> bool:

@@ -47,13 +47,21 @@ class Rule(NamedTuple):
 
 
 _ATTR, _OP = ("unknown-attr",), ("unknown-op",)
-_OF_A_NODE = ("unknown-op", "custom-op", "deprecated-op", "unknown-attr", "missing-attr", "attr-type")
-_OF_A_NODE += ("attr-value", "dtype", "input", "wiring", "kernel", "branches")
+_OF_A_NODE = (
+    *("unknown-op", "custom-op", "deprecated-op", "unknown-attr", "missing-attr", "attr-type"),
+    *("attr-value", "dtype", "input", "wiring", "kernel", "branches"),
+)
 
 # Edits are made in this order: attributes first, since a rule that changes a node's op ends its turn.
 RULES = (
     Rule("cleared the device", ("device",), nodes.clear_device),
     Rule("deleted a colocation with a node that is not there", ("wiring",), nodes.delete_attr, attr="_class"),
+    Rule(
+        "deleted the colocations of arguments",
+        ("wiring",),
+        whole.delete_argument_colocations,
+        attr="arg_attr",
+    ),
     Rule("deleted {op}'s {attr}, which held its default", ("default-attr",), nodes.delete_attr),
     Rule(
         "wrote out {op}'s default {attr}", ("missing-attr",), nodes.write_default, nodes.has_written_default
@@ -160,6 +168,7 @@ RULES = (
         exact=False,
     ),
     Rule("dropped the items of collections that name nothing", ("collection",), whole.drop_bad_items),
+    Rule("gave the tables' save functions an input signature", ("save-function",), whole.type_save_functions),
     Rule(
         "stored arrays that are default arguments as lists",
         ("default-argument",),
