@@ -167,6 +167,43 @@ def tf2(tmp_path_factory):
         optimizer.build(weights[2:4] + weights[:2] + weights[4:])
         model.train_on_batch(x, y)
         tf.train.Checkpoint(model=model).write("reordered/model")
+        tfless.convert("reordered", "reordered-ema/model", use_ema=True, drop_optimizer=True)
+        optimizer.finalize_variable_values(weights[2:4] + weights[:2] + weights[4:])
+        fresh = build(tf_keras)
+        tf.train.Checkpoint(model=fresh).read("reordered-ema/model").expect_partial()
+        answer["reordered"] = [[it.tolist() for it in own.get_weights()] for own in (fresh, model)]
+
+        class Affine(tf.Module):
+            def __init__(self, width):
+                self.w = tf.Variable(tf.random.normal((width, 8)), name="w")
+                self.b = tf.Variable(tf.zeros(8), name="b")
+
+        class Net(tf.Module):
+            def __init__(self):
+                self.stem, self.hidden = Affine(3), [Affine(8), Affine(8)]  # Its variables list hidden first.
+
+        net, ema = Net(), tf.train.ExponentialMovingAverage(0.9)
+        weights = net.trainable_variables
+        for step in range(3):
+            ema.apply(weights)
+            for weight in weights:
+                weight.assign_add(tf.random.normal(weight.shape) / 10)
+        averages = list(map(ema.average, weights))
+        checkpoint = tf.train.Checkpoint(net=net, averages=averages)
+        checkpoint.write("module/model")
+        answer["module"] = [[it.numpy().tolist() for it in averages]]
+        tfless.convert("module", "module-ema/model", use_ema=True)
+        tf.train.Checkpoint(net=net).read("module-ema/model").assert_consumed()
+        answer["module"].append([it.numpy().tolist() for it in weights])
+        tfless.convert("module", "module-new/model", replace={"net/stem/b": np.full(8, 7.0)})
+        checkpoint.read("module-new/model").assert_consumed()
+        answer["sevens"] = [bool(np.all(it == 7)) for it in (ema.average(net.stem.b), *averages[:4])]
+
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.Adafactor(use_ema=True), "mse")
+        model.train_on_batch(x, y)
+        tf.train.Checkpoint(model=model).write("adafactor/model")
+        model.save_weights("adafactor.weights.h5")
 
         class Towers(tf_keras.Model):
             def __init__(self):
@@ -224,11 +261,24 @@ def test_an_export_has_no_metrics_or_seeds(tf2, tmp_path, name, count):
         assert sum(file.info(key).role == "weight" for key in file) == count
 
 
-def test_averages_in_another_order_than_the_models_are_refused(tf2):
-    with pytest.raises(
-        errors.InvalidArgumentError, match=r"do not follow the model's order.*average/proj/kernel"
-    ):
-        tfless.edit(tf2[0] / "reordered", use_ema=True)
+@pytest.mark.parametrize("name", ["reordered", "module"])
+def test_averages_in_another_order_than_the_models_find_their_weights(tf2, name):
+    first, second = tf2[1][name]
+    assert first == second
+
+
+def test_a_new_value_reaches_its_own_average_whatever_their_order(tf2):
+    assert tf2[1]["sevens"] == [True, False, False, False, False]
+
+
+def test_adafactors_unused_slots_are_dropped(tf2, tmp_path):
+    saved = tfless.convert(tf2[0] / "adafactor", tmp_path / "a.npz", use_ema=True, drop_optimizer=True)
+    assert len(saved.names) == 2
+
+
+def test_unmarked_optimizer_state_is_not_said_to_have_no_averages(tf2):
+    with pytest.raises(errors.InvalidArgumentError, match=r"optimizer/vars.*finalize_variable_values"):
+        tfless.edit(tf2[0] / "adafactor.weights.h5", use_ema=True)
 
 
 def test_a_dense_table_is_averaged_by_key(tf2):

@@ -65,6 +65,30 @@ def test_an_average_that_two_weights_fit_is_refused(tmp_path):
         tfless.edit(tmp_path / "m", replace={kernel: np.ones((3, 2))})
 
 
+def rewritten_towers(folder, sources):
+    """A copy of the towers in which each of the first four averages holds what `sources` gives for it."""
+    keys = [f"optimizer/_variables/{at}/.ATTRIBUTES/VARIABLE_VALUE" for at in range(1, 5)]
+    with tfless.open(TRAINING / "towers") as file:
+        values = {key: file[keys[at]] for key, at in zip(keys, sources, strict=True)}
+        return tfless.convert(file, folder / "m", replace=values).path
+
+
+def test_averages_in_another_order_are_paired_by_their_kernels(tmp_path):
+    source = rewritten_towers(tmp_path, [2, 3, 0, 1])
+    tfless.convert(source, tmp_path / "a.npz", names="path", use_ema=True, drop_optimizer=True)
+    assert_same(tfless.load(tmp_path / "a.npz"), tfless.load(TRAINING / "towers-averages.npz"))
+
+
+def test_averages_that_neither_order_nor_values_settle_are_refused(tmp_path):
+    key = "optimizer/_variables/1/.ATTRIBUTES/VARIABLE_VALUE"
+    source = rewritten_towers(tmp_path, [2, 3, 0, 1])
+    with tfless.open(source) as file:
+        between = 0.55 * file[key] + 0.45 * file[key.replace("1", "3")]
+    tfless.convert(source, tmp_path / "blurred", replace={key: between})
+    with pytest.raises(errors.InvalidArgumentError, match=r"which is whose.*average/proj/kernel"):
+        tfless.edit(tmp_path / "blurred", use_ema=True)
+
+
 def test_an_average_of_another_shape_is_refused():
     model = {"a": np.ones(3), "a/EMA": np.ones(2), "b": np.ones(1), "b/EMA": np.zeros(1)}
     with pytest.raises(errors.InvalidArgumentError, match="a/EMA"):

@@ -25,6 +25,8 @@ class Roles:
         self.lookalikes: dict[str, str | None] = {}
         # Groups of averages whose weights share a name and a shape, and so were paired by their order.
         self.rivals: list[list[str]] = []
+        self.series: list[list[str]] = []  # Averages that were paired by name, in the order of their making.
+        self.in_model_order: set[str] = set()  # Those whose series has kernels and fits the model's order.
         self.metrics: set[str] = set()  # Bookkeeping: the counters of metrics.
         self.possible_metrics: set[str] = set()  # Named like those, but weights for want of evidence.
         self.seeds: set[str] = set()  # Bookkeeping: the state of random number generators.
@@ -73,6 +75,8 @@ class Roles:
         roles.slots = pairs(self.slots)
         roles.lookalikes = {name: names.get(weight) for name, weight in keys(self.lookalikes).items()}
         roles.rivals = [[names[key] for key in group if key in names] for group in self.rivals]
+        roles.series = [[names[key] for key in series if key in names] for series in self.series]
+        roles.in_model_order = {names[key] for key in self.in_model_order if key in names}
         roles.metrics = {names[key] for key in self.metrics if key in names}
         roles.possible_metrics = {names[key] for key in self.possible_metrics if key in names}
         roles.seeds = {names[key] for key in self.seeds if key in names}
@@ -87,6 +91,8 @@ class Roles:
         self.slots |= other.slots
         self.lookalikes |= other.lookalikes
         self.rivals += other.rivals
+        self.series += other.series
+        self.in_model_order |= other.in_model_order
         self.metrics |= other.metrics
         self.possible_metrics |= other.possible_metrics
         self.seeds |= other.seeds

@@ -18,8 +18,8 @@ from tfless.tensors.units import some
 from tfless.tensors.views import ArrayFile, as_tensor
 from tfless.tools.cast import BulkCast
 from tfless.tools.edited import Draft, require_unquantized
+from tfless.tools.namesakes import described, true_pairs
 from tfless.tools.naming import compile_patterns, matching, readable_names
-from tfless.tools.training_state import described, require_true_order
 
 Transforms = Mapping[str, Callable[[Array], Any]]
 
@@ -162,10 +162,10 @@ def _replace_averages(draft: Draft, given: Collection[str]) -> None:
             f"these are: {described(file, unpaired)}. Give them values, or drop them with --exclude.",
             path=file.path,
         )
-    followers = [key for key in averages if roles.averages.get(key) in given]
-    require_true_order(file, followers)
-    for key in followers:
-        weight, dtype = roles.averages[key], file.spec(key).dtype
+    pairs = true_pairs(file, [key for key in averages if file.spec(key).shape in shapes])
+    followers = {key: weight for key in averages if (weight := pairs.get(key)) and weight in given}
+    for key, weight in followers.items():
+        dtype = file.spec(key).dtype
         tensor = draft.tensors[weight]
         if tensor.spec.dtype is not dtype:
             tensor = Derived(make_spec(dtype, tensor.spec.shape), tensor.inputs, BulkCast(dtype, file.path))
@@ -245,13 +245,15 @@ def require_fitting_state(draft: Draft) -> None:
     roles = file.roles
     reshaped = {key for key in reshaped if roles.of(key) == "weight" and key not in roles.lookalikes}
     old_shapes = {file.spec(key).shape for key in reshaped} - {()}
+    unchanged = [key for key in draft.names if draft.tensors[key].spec.shape == file.spec(key).shape]
+    pairs = true_pairs(file, [key for key in unchanged if file.spec(key).shape in old_shapes])
     stale = []
     for key, name in draft.names.items():
         is_state = roles.of(key) in ("optimizer", "ema") or key in roles.lookalikes
         shape = file.spec(key).shape
         if not is_state or draft.tensors[key].spec.shape != shape:
             continue
-        weight = roles.slots.get(key) or roles.averages.get(key) or roles.lookalikes.get(key)
+        weight = roles.slots.get(key) or pairs.get(key)
         if weight is None:
             is_stale = shape in old_shapes and key not in draft.rewritten
         else:

@@ -6,19 +6,14 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any
-
-import numpy as np
 
 from tfless.errors import InvalidArgumentError
-from tfless.tensors.chunks import cut
 from tfless.tensors.derived import borrowed
 from tfless.tensors.file import TensorFile
-from tfless.tensors.pieces import Array
 from tfless.tensors.units import counted, some
 from tfless.tools.edited import Draft
+from tfless.tools.namesakes import described, true_pairs
 
-_SAMPLE = 4096  # Values of each tensor that show which weight an average follows.
 _LISTED = 20
 
 
@@ -46,17 +41,17 @@ def use_averages(draft: Draft, ema_names: Sequence[str], filtered_out: Collectio
     """Give each averaged weight its average's value, or raise. `ema_names` settle which are averages."""
     file = draft.source
     named = _named(file, ema_names)
-    pairs = dict(file.roles.averages)
-    for key in named:
-        if weight := file.roles.lookalikes.get(key):
-            pairs[key] = weight
+    averages_and_named = [*file.roles.averages, *sorted(named)]
+    shapes = {tensor.spec.shape for tensor in draft.tensors.values()}
+    weights = true_pairs(file, [key for key in averages_and_named if file.spec(key).shape in shapes])
+    pairs = {key: weight for key in averages_and_named if (weight := weights.get(key))}
     copies = defaultdict(list)
     for average, weight in pairs.items():
         if weight in draft.names:
             copies[weight].append(average)
     _require_all_paired(draft, pairs, named)
     if not copies:
-        raise InvalidArgumentError("no weight has a moving-average (EMA) copy to use.", path=file.path)
+        raise _no_averages(draft)
 
     used = []
     for weight, averages in copies.items():
@@ -67,8 +62,20 @@ def use_averages(draft: Draft, ema_names: Sequence[str], filtered_out: Collectio
         draft.tensors[weight] = borrowed(file, chosen[0])
         draft.how[weight].append(f"values of {chosen[0]}")
         used += chosen
-    require_true_order(file, used)
     draft.drop(used)
+
+
+def _no_averages(draft: Draft) -> InvalidArgumentError:
+    file, roles = draft.source, draft.source.roles
+    reason = "no weight has a moving-average (EMA) copy to use."
+    state = [key for key, role in roles.others.items() if role == "optimizer" and key not in roles.slots]
+    if unknown := [key for key in state if file.spec(key).shape]:
+        reason = (
+            "no weight has a moving-average (EMA) copy that the file marks as one. It does not say what "
+            f"these are for: {some(unknown)}. If the optimizer had use_ema=True, load the file in Keras and "
+            "call optimizer.finalize_variable_values(model.trainable_variables)."
+        )
+    return InvalidArgumentError(reason, path=file.path)
 
 
 def use_any_averages(draft: Draft, ema_names: Sequence[str]) -> None:
@@ -168,45 +175,3 @@ def _are_parts(file: TensorFile, weight: str, keys: Sequence[str]) -> bool:
     regions = [file.stored_slices(key) for key in keys]
     count = sum(math.prod(map(len, region)) for own in regions for region in own)
     return all(regions) and count == math.prod(file.spec(weight).shape)
-
-
-def require_true_order(file: TensorFile, averages: Collection[str]) -> None:
-    """Where averages were paired by order, each must also be nearer to its own weight than to the others."""
-    wanted = set(averages)
-    weights: dict[str, Any] = file.roles.lookalikes | file.roles.averages
-    groups = [[key for key in group if weights.get(key)] for group in file.roles.rivals]
-    groups = [group for group in groups if len(group) > 1]
-    if not any(wanted.intersection(group) for group in groups):
-        return
-    # Kernels start at random, and so differ plainly. Biases all start at zero.
-    kernels = [group for group in groups if len(file.spec(group[0]).shape) > 1]
-    for group in kernels or groups:
-        copies, originals = _samples(file, group), _samples(file, [weights[key] for key in group])
-        with np.errstate(all="ignore"):
-            likeness = copies @ originals.T
-            own = np.diag(likeness)
-            gain_by_swapping = likeness + likeness.T - own[:, None] - own[None, :]
-            is_true = (gain_by_swapping <= 1e-12 * np.abs(likeness).max()).all()
-        if not is_true:
-            raise InvalidArgumentError(
-                f"several weights have the same name, and the values of their moving averages do not follow "
-                f"the model's order: {described(file, group)}. Load it in its model and swap them there.",
-                path=file.path,
-            )
-
-
-def _samples(file: TensorFile, keys: Sequence[str]) -> Array:
-    shape = file.spec(keys[0]).shape
-    region = next(cut(shape, _SAMPLE)) if math.prod(shape) > _SAMPLE else None
-    arrays = file.read([(key, region) for key in keys])
-    return np.stack([array.real.astype(np.float64).reshape(-1) for array in arrays])
-
-
-def described(file: TensorFile, keys: Sequence[str]) -> str:
-    """Keys, each with its variable's name where that says more."""
-    labels = file.labels()
-    names = []
-    for key in keys:
-        variable = labels[key].variable if key in labels else ""
-        names.append(f"{key} ({variable})" if variable else key)
-    return some(names, _LISTED)

@@ -58,6 +58,7 @@ class _Classifier:
         for optimizer in sorted(self._graph.optimizers):
             self._add_keras_optimizer(optimizer, entered)
         self._add_named_copies()
+        self._add_orders()
         self._add_expected_keys()
 
     def _key(self, node: int | None) -> str | None:
@@ -123,10 +124,16 @@ class _Classifier:
                 slot_lists.append(items)
         # These only say whose each slot is: one may be a user's own attribute, with weights in it.
         for items in slot_lists:
+            has_slots = any(
+                self._roles.of(self._variables[node].key) == "optimizer" for node in items.values()
+            )
             for position, node in items.items():
-                if self._roles.of(self._variables[node].key) == "optimizer":
+                key = self._variables[node].key
+                if has_slots and self._roles.of(key) == "weight" and not self._shape(node):
+                    self._roles.add_slot(key, None)  # Adafactor's stand-in for a slot that it does not need.
+                elif self._roles.of(key) == "optimizer":
                     weight = trained.get(position) if trained else self._only_namesake(node)
-                    self._roles.add_slot(self._variables[node].key, self._key(weight))
+                    self._roles.add_slot(key, self._key(weight))
 
     def _is_state(self, node: int) -> bool:
         return node in self._variables and node not in self._outside
@@ -146,6 +153,8 @@ class _Classifier:
             if not trained:
                 name = ("/" + self._variables[node].name).partition(_KERAS_2_AVERAGE)[2]
                 groups[_Namesake(name, self._shape(node))].append(node)
+        if groups:
+            self._roles.series.append([self._variables[node].key for node in averages.values()])
         for namesake, nodes in groups.items():
             for average, weight_key in self._pairs(nodes, namesake, self._models.get(optimizer)).items():
                 self._roles.add_average(average, weight_key)
@@ -153,6 +162,7 @@ class _Classifier:
     def _add_named_copies(self) -> None:
         """tf.train.ExponentialMovingAverage is no object of the graph; its variables are WEIGHT/NAME."""
         groups: dict[tuple[_Namesake, str], list[tuple[int, int]]] = defaultdict(list)
+        series: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
         for nodes in self._weights.values():
             for node in nodes:
                 scope, _, last = self._variables[node].name.rpartition("/")
@@ -164,6 +174,8 @@ class _Classifier:
                 is_numbered = number.isascii() and number.isdigit() and len(number) < 10
                 kind, made = (stem, int(number)) if is_numbered else (last, 0)
                 groups[_Namesake(name, self._shape(node)), kind].append((made, node))
+                series[name, kind].append((made, self._variables[node].key))
+        self._roles.series += [[key for _, key in sorted(made_keys)] for made_keys in series.values()]
         for (namesake, kind), made_nodes in groups.items():
             nodes = [node for _, node in sorted(made_nodes)]
             if namesake not in self._weights and not is_average_name(kind):
@@ -192,6 +204,17 @@ class _Classifier:
         if len(keys) > 1:
             self._roles.rivals.append(keys)
         return {key: self._variables[weight].key for key, weight in zip(keys, weights, strict=True)}
+
+    def _add_orders(self) -> None:
+        if not self._roles.rivals:
+            return
+        pairs = self._roles.lookalikes | self._roles.averages
+        nodes = {variable.key: node for node, variable in self._variables.items()}
+        for series in self._roles.series:
+            weights = [nodes[weight] for key in series if (weight := pairs.get(key)) in nodes]
+            places = list(map(self._place, weights))
+            if places == sorted(places) and any(len(self._shape(weight)) > 1 for weight in weights):
+                self._roles.in_model_order.update(series)
 
     def _add_expected_keys(self) -> None:
         if not any(TRAINED in self._graph.children[optimizer] for optimizer in self._optimizers):
