@@ -1,5 +1,6 @@
 import gzip
 import io
+import lzma
 import os
 import pickle
 import shutil
@@ -237,6 +238,38 @@ def test_a_bomb_of_many_modest_members_is_foreseen(tmp_path, unpacked):
     with pytest.raises(errors.ResourceExhaustedError, match="expands past the limit"):
         tfless.open(tmp_path / "m.tgz")
     assert sum(unpacked[1]) < 130 << 20
+
+
+def test_a_bomb_in_xz_is_foreseen_too(tmp_path, unpacked):
+    member = lzma.compress(tar_header(16 << 20)) + lzma.compress(bytes(16 << 20), preset=1)
+    (tmp_path / "m.tar.xz").write_bytes(member * 200)
+    with pytest.raises(errors.ResourceExhaustedError, match="expands past the limit"):
+        tfless.open(tmp_path / "m.tar.xz")
+    assert sum(unpacked[1]) < 270 << 20
+
+
+def test_a_tar_from_before_the_ustar_magic(tmp_path):
+    tfless.save(tmp_path / "w.safetensors", {"w": np.arange(3)})
+    data = bytearray(pack(tmp_path / "m.tar", contents(tmp_path, "")).read_bytes())
+    data[257:265], data[148:156] = bytes(8), b" " * 8
+    data[148:155] = b"%06o\0" % sum(data[:512])
+    (tmp_path / "m.tar").write_bytes(data)
+    assert tfless.load(tmp_path / "m.tar")["w"].tolist() == [0, 1, 2]
+
+
+def test_a_bomb_of_empty_members_is_refused_before_many_are_parsed(tmp_path, monkeypatch):
+    parsed, parse = [], tarfile.TarFile.next
+    monkeypatch.setattr(tarfile.TarFile, "next", lambda tar: parsed.append(1) or parse(tar))
+    (tmp_path / "m.tgz").write_bytes(gzip.compress(tar_header(0) * 1000) * 101)
+    with pytest.raises(errors.ResourceExhaustedError, match="limit of 100,000 members"):
+        tfless.open(tmp_path / "m.tgz")
+    assert len(parsed) < 2000
+
+
+def test_counting_ahead_passes_an_archive_at_the_limit(tmp_path, run, monkeypatch):
+    files = {f"{'long' * 30}/{number}": b"x" * number for number in range(1100)} | contents(run, "a/")
+    monkeypatch.setattr("tfless.storage.members.MAX_MEMBERS", len(files))
+    assert_same(tfless.load(pack(tmp_path / "m.tgz", files) / "a"), TENSORS)
 
 
 def test_zeros_before_real_data_are_not_taken_for_a_bomb(tmp_path, run):

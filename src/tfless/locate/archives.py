@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -19,6 +20,7 @@ _ARCHIVE_SUFFIXES = (".zip", ".task", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".t
 _BUNDLE = ".task"
 _GZIP = b"\x1f\x8b"
 _TAR_MAGIC = slice(257, 263)
+_OLD_TAR = re.compile(rb"(?s).{100}[0-7 \0]{48}[0-7]{6}\0 ")  # No magic: a name, numbers and a checksum.
 
 
 def enter_archives(location: Location) -> Location | None:
@@ -90,7 +92,7 @@ def _is_archive(location: Location, is_named: bool) -> bool:
     if is_named:
         from tfless.storage.compressed import is_compressed
 
-        if is_compressed(head):
+        if is_compressed(head) or _OLD_TAR.match(head):
             return True
     if head.startswith(_GZIP):
         try:

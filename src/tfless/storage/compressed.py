@@ -51,7 +51,7 @@ def _forecast(source: Source, used: int, size: int) -> float:
         return size
     starts = range(used, source.size, rest // _SAMPLES)[:_SAMPLES]
     samples = [source.read(start, _SAMPLE_BYTES) for start in starts]
-    repeating = sum(len(zlib.compress(sample)) < _SAMPLE_BYTES // 8 for sample in samples)
+    repeating = sum(len(zlib.compress(sample)) < _SAMPLE_BYTES // 4 for sample in samples)
     return size + size / used * rest * (repeating - 1) / _SAMPLES
 
 

@@ -7,7 +7,9 @@ no name or link in an archive can write anywhere.
 from __future__ import annotations
 
 import io
+import math
 import posixpath
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import partial
@@ -27,7 +29,11 @@ MAX_NAME_LENGTH = 1024
 # A tar's long names and attributes, which tarfile reads whole; and the padding after its end.
 MAX_TAR_RECORD_BYTES = 16 << 20
 _MAX_LINK_HOPS = 8
+_MANY_MEMBERS = 1000
 _STEP = 1 << 20
+_TAR_BLOCK = 512
+_TAR_HEADER = re.compile(rb"(?s).{124}(?P<size>[0-7]{11})[\0 ].{20}(?P<kind>.).{100}ustar")
+_TAR_RECORD_KINDS = b"xgLK"  # Attributes and long names, of the member that follows.
 
 
 def expansion_limit(size: int) -> int:
@@ -110,6 +116,8 @@ class TarReader(Reader):
             self._tar = tarfile.TarFile(fileobj=file, encoding="utf-8")
             for count, entry in enumerate(self._tar, start=1):
                 self._require_count(count)
+                if count == _MANY_MEMBERS and isinstance(file, _UnpackingIO):
+                    self._require_count(count + file.count_members(self._tar.offset))
                 path = clean_path(entry.name)
                 if not path:
                     continue
@@ -164,6 +172,19 @@ class _UnpackingIO(SourceIO):
             raise _expands_too_far(self._packed)
         self._unpack_to(end)
         return super().read(size)
+
+    def count_members(self, offset: int) -> int:
+        """At least this many start at `offset` or later. tarfile takes seconds to count to the limit."""
+        position, count = self.tell(), 0
+        while count <= MAX_MEMBERS:
+            self.seek(offset)
+            header = _TAR_HEADER.match(self.read(_TAR_BLOCK))
+            if header is None:
+                break
+            count += header["kind"] not in _TAR_RECORD_KINDS
+            offset += _TAR_BLOCK * (1 + math.ceil(int(header["size"], 8) / _TAR_BLOCK))
+        self.seek(position)
+        return count
 
     def finish(self) -> None:
         """The checksum comes last."""
