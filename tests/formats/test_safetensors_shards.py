@@ -75,3 +75,13 @@ def test_each_form_replaces_the_other(folder):
     tfless.convert(folder, target, overwrite=True, max_shard_size=800)
     assert len(os.listdir(folder)) == 4 and not target.exists()
     assert_same(tfless.load(folder), TENSORS)
+
+
+def test_a_variant_is_read_but_its_index_is_never_left_stale(tmp_path):
+    target = tmp_path / "model.fp16.safetensors"
+    (note,) = tfless.save(target, TENSORS, max_shard_size=400).notes
+    assert "to model.safetensors.index.fp16.json" in note
+    (tmp_path / "model.fp16.safetensors.index.json").rename(tmp_path / "model.safetensors.index.fp16.json")
+    with pytest.raises(errors.InvalidArgumentError, match="another folder"):
+        tfless.convert(tmp_path, target, max_shard_size=800, overwrite=True)
+    assert_same(tfless.load(tmp_path), TENSORS)

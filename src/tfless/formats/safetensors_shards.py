@@ -13,7 +13,14 @@ from contextlib import closing, suppress
 from functools import cached_property, partial
 
 from tfless.dtypes import DType
-from tfless.errors import DataLossError, Error, MissingFileError, ResourceExhaustedError, StorageError
+from tfless.errors import (
+    DataLossError,
+    Error,
+    InvalidArgumentError,
+    MissingFileError,
+    ResourceExhaustedError,
+    StorageError,
+)
 from tfless.formats import safetensors
 from tfless.formats.base import Found, Job, Options, WriteOptions, Writer
 from tfless.formats.checkpoint.name_roles import roles_from_names
@@ -253,6 +260,21 @@ class SafetensorsWriter(Writer):
         if self.main_suffix.lower() == _INDEX_SUFFIX or (most and len(sizes) > 1 and sum(sizes) > most):
             self.title, self.main_suffix, self._single_suffix = FORMAT, _INDEX_SUFFIX, _SUFFIX
         self.is_one_file = self.main_suffix != _INDEX_SUFFIX
+        # transformers lists model.fp16-*.safetensors in model.safetensors.index.fp16.json.
+        base, _, variant = self.prefix.partition(".")
+        self._variant_index = self.folder / f"{base}.safetensors.index.{variant}.json" if variant else None
+        if self._variant_index is not None and self._variant_index.is_file():
+            raise InvalidArgumentError(
+                f"{self._variant_index.name} lists the shards that this would replace, and transformers "
+                "would go on reading it. Write to another folder.",
+                path=str(target),
+            )
+
+    def notes(self) -> list[str]:
+        if self.is_one_file or self._variant_index is None or not self.prefix.startswith("model."):
+            return []
+        index, wanted = self.prefix + _INDEX_SUFFIX, self._variant_index.name
+        return [f"For transformers to load it as a variant, rename {index} to {wanted}."]
 
     def holds(self, dtype: DType) -> bool:
         return safetensors.holds(dtype)
