@@ -379,7 +379,11 @@ def test_constants_are_not_paired_by_compiler_number():
     assert found == [("constant.1", "added", None), ("constant.2", "changed", 3)]
 
 
-@pytest.mark.parametrize("times", [[1, 3, 5, 2, 4, 6], [9, 8, 7, 3, 2, 1]], ids=["as written", "copied"])
+@pytest.mark.parametrize(
+    "times",
+    [[1, 3, 5, 2, 4, 6], [9, 8, 7, 3, 2, 1], [4, 5, 6, 1, 2, 3]],
+    ids=["as written", "copied", "copied by name"],
+)
 def test_stats_of_a_dump_folder(tmp_path, cli, times):
     names = [f"module_0002.step.snapshot.{number}.pb" for number in (-10, -9, -8)]
     names += [f"module_0001.log.snapshot.{number}.pb" for number in (2**31 - 2, 2**31 - 1, -(2**31))]

@@ -38,9 +38,13 @@ def in_running_order(dumps: Sequence[Found]) -> Series:
     times = {run.written for runs in modules for run in runs}
     # A copy of the folder has the times of the copying.
     has_times = len(times) > 1 and all(a.written <= b.written for runs in modules for a, b in pairwise(runs))
-    if has_times:
-        return Series([run.found for run in heapq.merge(*modules, key=lambda run: run.written)], True)
-    return Series([run.found for runs in modules for run in runs], is_ordered=len(modules) < 2)
+    by_name = [run for runs in modules for run in runs]
+    by_time = list(heapq.merge(*modules, key=lambda run: run.written))
+    # Most tools copy in the order of the names, which hides how two modules that repeat took turns.
+    may_be_copy = by_time == by_name and sum(len(runs) > 1 for runs in modules) > 1
+    if has_times and not may_be_copy:
+        return Series([run.found for run in by_time], is_ordered=True)
+    return Series([run.found for run in by_name], is_ordered=len(modules) < 2)
 
 
 def _by_number(runs: list[_Run]) -> list[_Run]:
