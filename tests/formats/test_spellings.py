@@ -168,3 +168,20 @@ def test_a_format_that_the_command_does_not_take():
         graph.load(ROOT / "tests/data/keras/keras3.keras")
     with pytest.raises(errors.DataLossError, match="Keras"):
         tfless.train.load_checkpoint(DATA / "keras/keras3.keras")
+
+
+def test_a_folder_of_dumps_is_named_to_graph(tmp_path):
+    for name in ("a.pb", "b.pb"):
+        shutil.copy(DATA / "xla/snapshot.pb", tmp_path / name)
+    with pytest.raises(errors.UnimplementedError, match="XLA dump"):
+        graph.load(tmp_path)
+
+
+def test_a_config_is_not_called_damaged_but_a_saved_error_is(tmp_path):
+    for name in ("config.json", "failed.safetensors"):
+        (tmp_path / name).write_text('{"error": "none"}')
+    tfless.save(tmp_path / "model.npz", {"w": np.ones(1)})
+    with pytest.raises(errors.UnimplementedError, match=r"(?s)is JSON.*model\.npz"):
+        tfless.open(tmp_path / "config.json")
+    with pytest.raises(errors.DataLossError):
+        tfless.open(tmp_path / "failed.safetensors")

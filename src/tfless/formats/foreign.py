@@ -60,6 +60,7 @@ _MSGPACK = re.compile(rb"(?s)(?:[\x81-\x8f]|\xde..)([\xa1-\xbf])([\w./-]+)")
 # An IR version, then the producer's name.
 _ONNX = re.compile(rb"(?s)\x08[\x03-\x0f]\x12.(?:pytorch|\w*onnx)")
 _MOST_SNIFFED_FILES = 20
+_MOST_JSON_BYTES = 1 << 20
 
 
 def identify(source: Source) -> str | None:
@@ -109,6 +110,8 @@ def kind_of(source: Source) -> Kind | None:
         return _model("an ONNX model. Read it with onnx.load")
     if b"brain.Event:" in head[:64]:
         return Kind("a TensorBoard event log. The checkpoint is usually in the same folder")
+    if _is_json(source):
+        return Kind("JSON that describes no weights that tfless reads")
     if head.count(_REPLACEMENT) > 2:
         return _spoilt(
             "binary data mangled by being handled as UTF-8 text (bytes were replaced by EF BF BD). That "
@@ -117,6 +120,19 @@ def kind_of(source: Source) -> Kind | None:
     if len(head) >= 48 and not any(head) and not any(source.read(source.size - 48, 48)):
         return _spoilt("zero-filled, as after an unfinished download or a crash. Fetch it again")
     return None
+
+
+def _is_json(source: Source) -> bool:
+    """Under any other name, it is more likely a server's error that was saved in place of a model."""
+    if not source.name.endswith(".json") or source.size > _MOST_JSON_BYTES:
+        return False
+    import json
+
+    try:
+        json.loads(source.read(0, source.size))
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _is_orbax(folder: Location, depth: int) -> bool:

@@ -121,6 +121,7 @@ def _other_model(location: Location, quest: Quest) -> Match | None:
     """What the path would have meant to a command that takes every format."""
     if quest is not TENSORS:
         with suppress(Error):
-            match = search(location, TENSORS)
+            in_folder = matches_in(location, FORMATS) if location.is_dir() else []
+            match = in_folder[0] if len(in_folder) > 1 else search(location, TENSORS)
             return match if match and match.format not in quest.formats else None
     return None
