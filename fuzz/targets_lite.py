@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import quantized_graph
+from graph.cases import parsed
 
 import tfless
 from tfless import Error
@@ -17,8 +19,6 @@ from tfless.storage.paths import as_location
 from tfless.tensors.quantization import dequantized, with_scales
 
 import lite_models
-import quantized_graph
-from graph.cases import parsed
 from lite_models import FLOAT16, INT4, INT8, Number, holding, tensor
 from repair import SEPARATOR
 from support import DATA
@@ -67,7 +67,8 @@ def _lite_seeds():
     external = {8: [{0: "model.tflite"}], 9: [{0: Number("I", 1), 3: Number("Q", 8)}]}
     tensors = [tensor("words", [2], 1, lite_models.STRING), tensor("far", [2], 0, more={10: Number("I", 1)})]
     yield lite_models.model(tensors, [strings], more=external)
-    yield (DATA / "lite/cnn_int8.tflite").read_bytes()
+    for name in ("cnn_int8", "unfused"):
+        yield (DATA / f"lite/{name}.tflite").read_bytes()
 
 
 @target(seeds=_lite_seeds)

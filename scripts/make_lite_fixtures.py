@@ -1,7 +1,7 @@
 """Have TensorFlow's converter, LiteRT and TF.js write tests/data/lite and tests/data/tfjs.
 
-Run it with the Python of an environment with TensorFlow and ai-edge-litert, with `node` on the path and
-TFLESS_TFJS_MODULES set to a node_modules folder that has @tensorflow/tfjs.
+Run it with the Python of an environment with TensorFlow, tf_keras and ai-edge-litert, with `node` on the
+path and TFLESS_TFJS_MODULES set to a node_modules folder that has @tensorflow/tfjs.
 """
 
 import os
@@ -133,6 +133,32 @@ def write_converted():
     (LITE / "sparse.tflite").write_bytes(sparse)
 
 
+def write_unfused():
+    """With a free batch size, the converter leaves these layers in pieces."""
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    model = keras.Sequential(
+        [
+            keras.Input((7, 9, 4)),
+            layers.Conv2D(4, 2, dilation_rate=(2, 3), groups=2, use_bias=False),
+            layers.Reshape((30, 4)),
+            layers.Conv1D(4, 2, dilation_rate=4, groups=2, use_bias=False),
+            layers.Dense(4, activation="relu", bias_initializer="random_normal"),
+            layers.Dense(3, bias_initializer="random_normal"),
+        ]
+    )
+    (LITE / "unfused.tflite").write_bytes(converted(model))
+
+
+def write_lstm():
+    import tf_keras  # Only its LSTM becomes one op.
+
+    model = tf_keras.Sequential([tf_keras.Input((5, 4), batch_size=1), tf_keras.layers.LSTM(3)])
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder)
+        (LITE / "lstm.tflite").write_bytes(tf.lite.TFLiteConverter.from_saved_model(folder).convert())
+
+
 def write_signatures():
     module = tf.Module()
     module.matrix = tf.Variable([[1.0, 2.0], [3.0, 5.0]])
@@ -184,6 +210,8 @@ if __name__ == "__main__":
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
     write_converted()
+    write_unfused()
+    write_lstm()
     write_signatures()
     write_types()
     write_tfjs()

@@ -252,3 +252,34 @@ def test_a_ported_model_gives_the_interpreters_output(judge):
         assert np.abs(expected).max() > 0.1
         for output in outputs:
             np.testing.assert_allclose(output, expected, rtol=0, atol=tolerance)
+
+
+PORT_UNFUSED = """
+import tfless, torch
+from torch import nn
+(unfused, lstm), image = given
+
+plane, line, hidden, last = model = nn.ModuleList([
+    nn.Conv2d(4, 4, 2, dilation=(2, 3), groups=2),
+    nn.Conv1d(4, 4, 2, dilation=4, groups=2),
+    nn.Linear(4, 4),
+    nn.Linear(4, 3),
+])
+tfless.port(unfused, model)
+x = line(plane(torch.tensor(image).movedim(-1, 1)).flatten(2))
+answer = last(hidden(x.movedim(1, -1)).relu()).tolist()
+try:
+    tfless.port(lstm, nn.LSTM(4, 3))
+    answer = answer, ""
+except tfless.Error as error:
+    answer = answer, str(error)
+"""
+
+
+def test_layers_left_in_pieces_are_ported_and_an_lstm_is_refused():
+    paths = [str(DATA / f"lite/{name}.tflite") for name in ("unfused", "lstm")]
+    image = np.random.default_rng(1).normal(size=(1, 7, 9, 4)).tolist()
+    output, refusal = ask_judge("TORCH", PORT_UNFUSED, (paths, image))
+    (expected,) = ask_judge("TF", RUN, (paths[:1], image))
+    np.testing.assert_allclose(output, expected, rtol=0, atol=1e-5)
+    assert "no exact equivalent" in refusal

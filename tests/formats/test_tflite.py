@@ -189,6 +189,34 @@ def test_layers_name_each_weight_by_its_op(name):
     assert layers["FULLY_CONNECTED"].config["flattened_from"] == (4, 9, 3)
 
 
+def test_layers_that_the_converter_left_in_pieces():
+    with tfless.open(MODELS / "unfused.tflite") as file:
+        specs = file.specs()
+    plane, line, *dense = (layer for layer in file.layers() if layer.weights)
+    assert [specs[layer.weights["bias"]].shape for layer in dense] == [(4,), (3,)]
+    assert (plane.config["dilation_rate"], line.config["dilation_rate"]) == ((2, 3), (1, 4))
+    assert "padding" not in plane.config
+
+
+@pytest.mark.parametrize(("outputs", "layer"), [((3,), "fully_connected"), ((3, 2), "add")])
+def test_a_sum_is_a_bias_only_if_nothing_else_takes_the_product(saved, outputs, layer):
+    tensors = [tensor("x", [1, 1], 0), tensor("w", [2, 1], 1), tensor("product", [1, 2], 0)]
+    tensors += [tensor("sum", [1, 2], 0), tensor("b", [2], 1)]
+    product = {1: lite.ints(0, 1, -1), 2: lite.ints(2)}
+    total = {0: Number("I", 1), 1: lite.ints(2, 4), 2: lite.ints(3)}
+    graph = {0: tensors, 2: lite.ints(*outputs), 3: [product, total]}
+    with tfless.open(saved(model([], [PAIR], more={1: [{0: Number("b", 9)}, {}], 2: [graph]}))) as file:
+        assert [it.name for it in file.layers() if "b" in it.weights.values()] == [layer]
+
+
+def test_an_lstm_is_listed_by_gate_and_not_laid_out():
+    with tfless.open(MODELS / "lstm.tflite") as file:
+        weights = file.layers()[0].weights
+        assert len(weights) == 12 and file[weights["forget_gate/bias"]].tolist() == [1, 1, 1]
+        with pytest.raises(tfless.Error, match=r"lstm.*cannot be laid out"):
+            tfless.edit(file, layout="torch")
+
+
 def test_the_graph_command(cli):
     with tfless.open(MODELS / "signatures.tflite") as file:
         facts = file.describe().facts

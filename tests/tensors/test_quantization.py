@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
+from graph.cases import node, parsed
+from quantized_graph import NODES, codes
 
 import tfless
 from tfless import errors
 
 import lite_models as lite
-from graph.cases import node, parsed
 from lite_models import FLOAT16, INT4, INT8, holding, model, tensor
-from quantized_graph import NODES, codes
 from support import DATA
 
 STORED = np.int8([[-128, 0, 5, 127], [1, 2, 3, 4]])

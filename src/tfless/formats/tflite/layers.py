@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfless.formats.tflite import schema
 from tfless.formats.tflite.contents import Contents
@@ -13,7 +13,7 @@ from tfless.formats.tflite.flatbuffer import Flatbuffer, as_integers, damaged
 from tfless.formats.tflite.operators import OMITTED, Op, Operators, Use, is_unpacking
 from tfless.formats.tflite.roles import weight_name
 from tfless.tensors.layers import Layer
-from tfless.tensors.pieces import MAX_RANK, Shape
+from tfless.tensors.pieces import MAX_RANK, Shape, Spec
 from tfless.tensors.roles import Roles
 
 # Ops after which the elements are in the same order.
@@ -37,9 +37,15 @@ def read_layers(reader: Flatbuffer, contents: Contents, operators: Operators, ro
     return layers
 
 
+class _Dense(NamedTuple):
+    config: dict[str, Any]
+    weights: dict[str, str]
+
+
 class _Subgraph:
     def __init__(self, reader: Flatbuffer, contents: Contents, operators: Operators, number: int) -> None:
         self._reader = reader
+        self._constants = contents.constants
         self._prefix = f"subgraph_{number}/" if number else ""
         self._ops = operators.by_subgraph[number]
         self._keys = operators.keys[number]
@@ -50,6 +56,11 @@ class _Subgraph:
         self._shapes = {index: as_integers(dims)[: MAX_RANK + 1] for index, dims in enumerate(shapes)}
         self._shapes[OMITTED] = ()
         self._unflattened: dict[int, Shape] = {}  # The shape that a tensor had before it was only reshaped.
+        self._use_counts = Counter(reader.numbers("i", contents.subgraphs[number].outputs))
+        for op in self._ops:
+            self._use_counts.update(op.inputs)
+        self._unbiased: dict[int, _Dense] = {}  # By the tensor that has its product.
+        self._block_shapes: dict[int, int] = {}  # For a result of SPACE_TO_BATCH_ND, the tensor that has it.
 
     def layers(self, roles: Roles) -> Iterator[Layer]:
         counts: Counter[str] = Counter()
@@ -63,10 +74,55 @@ class _Subgraph:
                 if number in self._keys and roles.of(self._keys[number]) == "weight":
                     weights[weight_name(Use(op, position))] = self._keys[number]
             config = self._config(op, weights)
+            self._follow_product(op, config, weights)
+            self._follow_blocks(op)
             stem = "custom" if op.code.is_custom else op.code.name.lower()
             name = f"{stem}_{counts[stem]}" if counts[stem] else stem
             counts[stem] += 1
             yield Layer(self._prefix + name, op.code.name, config, weights)
+
+    def _follow_product(self, op: Op, config: dict[str, Any], weights: dict[str, str]) -> None:
+        """A dense layer on a sequence is left as a product, a reshape and a sum. Give it back its bias."""
+        kind = op.code.name
+        if len(op.outputs) != 1 or not op.inputs:
+            return
+        result = op.outputs[0]
+        is_used_once = self._use_counts[result] == 1
+        if kind == "FULLY_CONNECTED" and is_used_once:
+            has_bias = len(op.inputs) > 2 and op.inputs[2] != OMITTED
+            if config.get("activation") == "linear" and not has_bias:
+                self._unbiased[result] = _Dense(config, weights)
+        elif kind == "RESHAPE" and is_used_once:
+            dense = self._unbiased.get(op.inputs[0])
+            if dense and self._shapes[result][-1:] == (dense.config["units"],):
+                self._unbiased[result] = dense
+        elif kind == "ADD" and len(op.inputs) == 2 and "input_1" in weights:
+            dense = self._unbiased.get(op.inputs[0])
+            if dense and self._shapes[op.inputs[1]] == (dense.config["units"],):
+                dense.weights["bias"] = weights.pop("input_1")
+                dense.config["use_bias"] = True
+
+    def _follow_blocks(self, op: Op) -> None:
+        """A dilated convolution may be left as a plain one on a tensor that is split into blocks."""
+        if len(op.inputs) < 2 or not op.outputs:
+            return
+        if op.code.name == "SPACE_TO_BATCH_ND":
+            self._block_shapes[op.outputs[0]] = op.inputs[1]
+        elif op.code.name in ("EXPAND_DIMS", "RESHAPE") and op.inputs[0] in self._block_shapes:
+            self._block_shapes[op.outputs[0]] = self._block_shapes[op.inputs[0]]
+
+    def _dilation(self, block_shape: int, own: Shape) -> Shape | None:
+        """None if the file does not state it. A 1-D convolution has an added first axis."""
+        if block_shape not in self._keys or set(own) != {1}:
+            return None
+        constant = self._constants[self._keys[block_shape]]
+        spec = constant.spec
+        if not isinstance(spec, Spec) or spec.dtype != "int32" or spec.shape not in ((1,), (len(own),)):
+            return None
+        if constant.sparsity or constant.size < spec.nbytes:
+            return None
+        blocks = as_integers(self._reader.read(constant.offset, spec.nbytes))
+        return (*own[len(blocks) :], *blocks)
 
     def _first_shape(self, number: int) -> Shape:
         return self._unflattened.get(number, self._shapes[number])
@@ -134,6 +190,10 @@ class _Subgraph:
             config["strides"] = (options.stride_h, options.stride_w)
         config["padding"] = schema.PADDINGS.get(options.padding, "unknown")
         config["activation"] = _activation(options.fused_activation_function)
+        if op.inputs[0] in self._block_shapes:
+            del config["padding"]  # The ops around it do the padding.
+            if dilation := self._dilation(self._block_shapes[op.inputs[0]], config.pop("dilation_rate")):
+                config["dilation_rate"] = dilation
         return config
 
 
