@@ -20,7 +20,7 @@ from tfless.proto.schema import Message
 
 FIRST_WITH_NCHW_BATCH_NORM = "2.1"
 FIRST_WITH_GROUPED_CONVOLUTION = "2.5"
-FIRST_TO_READ_HANDLE_DATA = "2.5"
+FIRST_TO_READ_HANDLE_DATA = "2.9"
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 
 _is_on_every_machine = re.compile(
