@@ -59,7 +59,7 @@ def _edges(tensor: LazyTensor) -> Array:
     """An array that prints as the whole tensor's summary would, without holding the whole tensor."""
     file, name = tensor.file, tensor.name
     if tensor.nbytes < 1 << 24 or not file.is_splittable(name):
-        return file[name]
+        return np.asarray(file[name])
     axis = int(np.argmax(tensor.shape))
     kept = min(_EDGE + 1, tensor.shape[axis] // 2)
     before = (slice(None),) * axis
