@@ -23,7 +23,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install ".[test]"
-      - run: python -m pytest
+      - run: python -m pytest -n auto
 
   conformance:
     runs-on: ubuntu-22.04 # The last image with Python 3.7, which TensorFlow 1.15 and 2.4 need.

@@ -42,9 +42,11 @@ def _block(texts: Iterator[str], sizes: tuple[int, ...], axis: int, position: in
     """The part of an array that is at `position` along the axis before `axis`."""
     size = sizes[axis]
     if axis == len(sizes) - 1:
-        space = " " * (size > 1)
+        space = " " if size > 1 else ""
         return f"  {{{space}{', '.join(islice(texts, size))}{space}}}"
-    opening = f" /*i{axis - 1}={position}*/" + "\n" * (size > 0) if axis and len(sizes) > 3 else "\n"
+    opening = "\n"
+    if axis and len(sizes) > 3:
+        opening = f" /*i{axis - 1}={position}*/" + ("\n" if size else "")
     return "{" + opening + ",\n".join(_block(texts, sizes, axis + 1, at) for at in range(size)) + "\n}"
 
 
@@ -83,7 +85,8 @@ def _float_texts(flat: NDArray[Any]) -> list[str]:
 
 def _nan_text(bits: int, dtype: dtypes.DType, mantissa_bits: int) -> str:
     # The "fn" types have one NaN, or one of each sign; the "fnu" type has no sign bit.
-    sign = "-" * (bits >> 8 * dtype.size - 1 and not dtype.name.endswith("fnu"))
+    is_negative = bits >> (8 * dtype.size - 1) and not dtype.name.endswith("fnu")
+    sign = "-" if is_negative else ""
     payload = bits & (1 << mantissa_bits) - 1
     if "fn" in dtype.name or payload == 1 << mantissa_bits - 1:
         return f"{sign}nan"
