@@ -87,7 +87,7 @@ def test_paths_without_a_graph(tmp_path):
     with pytest.raises(FileNotFoundError, match="only weights"):
         graph.load(tmp_path / "weights")
     (tmp_path / "notes.txt").write_text("a few words")
-    with pytest.raises(errors.DataLossError, match="not a .*GraphDef"):
+    with pytest.raises(errors.DataLossError, match=r"not a .*GraphDef"):
         graph.load(tmp_path / "notes.txt")
 
 

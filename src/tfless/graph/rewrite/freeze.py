@@ -164,7 +164,7 @@ def _require_no_state(nodes: Iterable[Message], restored: Restored) -> None:
 
 
 def _own_checkpoint(model: Model) -> TensorFile:
-    """The one that the model's path meant. Its graph may be another step's, as a run often saves only its first."""
+    """The one that its path meant. The graph may be another step's, as a run often saves only its first."""
     files = None
     if model.folder is not None:
         files = find_checkpoint(model.folder / "saved_model.pb")
