@@ -74,8 +74,8 @@ class Bundle(SlicedFile):
             raise error.about(path=self._index.source.name, tensor=name) from None
 
     def _all_specs(self) -> dict[str, Spec]:
-        named = zip(self.names, map(self._index.heads().__getitem__, self.names), strict=True)
-        return {name: head.spec if head else self.spec(name) for name, head in named}
+        heads = self._index.heads()
+        return {name: head.spec if (head := heads[name]) else self.spec(name) for name in self.names}
 
     def _spec(self, name: str, entry: bytes) -> Spec:
         if head := usual_head(entry):
@@ -130,14 +130,14 @@ class Bundle(SlicedFile):
     def _was_cut_to_fit(self, name: str, regions: Sequence[Region]) -> bool:
         """Whether TF2's MaxShardSizePolicy made the slices. Its variables are restored whole.
 
-        It starts a data file at every cut, wherever that falls. A ShardedVariable is cut into even rows.
+        It fills a data file with ever smaller slices, then starts another. A ShardedVariable has even rows.
         """
         if GRAPH_KEY not in self:
             return False
         spec, pieces = self.layout(name)
         rows = [len(region[0]) for region in regions]
         is_even = sum(rows) == spec.shape[0] and max(rows) - min(rows) <= 1
-        return not is_even and len({piece.source for piece in pieces}) == len(pieces) > 1
+        return not is_even and len({piece.source for piece in pieces}) > 1
 
     def _partitioned_names(self) -> Iterator[str]:
         entries, _ = self._index.survey()
