@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -46,17 +47,18 @@ def test_a_thousand_shards_within_the_usual_descriptor_limit(shards, tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         os.fsync = lambda descriptor: None
         own = [open(os.devnull) for _ in range(500)]
-        source, mean = sys.argv[1:]
+        source, copy, mean = sys.argv[1:]
         loads = [tfless.load(source, mmap=True) for _ in range(5)]
         assert not loads[0]["0000"].flags.owndata
-        tfless.average([source] * 3, mean, max_shard_size=4)
+        tfless.convert(source, copy, max_shard_size=4)
+        tfless.average([source, copy], mean, max_shard_size=4)
         assert tfless.verify(mean).ok and tfless.diff(source, mean).same
         for tensors in (*loads, tfless.load(mean)):
             assert [array[0] for array in tensors.values()] == list(range(1000))
         del loads, tensors
         assert not tfless.load(source, mmap=True)["0000"].flags.owndata
     """
-    done = run_python("-c", textwrap.dedent(script), shards, tmp_path / "mean")
+    done = run_python("-c", textwrap.dedent(script), shards, tmp_path / "copy", tmp_path / "mean")
     assert (done.returncode, done.stderr) == (0, "")
 
 
@@ -165,24 +167,24 @@ def ctrl_c_enabled():
 
 @posix_only
 @pytest.mark.usefixtures("ctrl_c_enabled")
-@pytest.mark.parametrize("call", ["preadv", "fsync", "replace"])
+@pytest.mark.parametrize("functions", ["preadv", "fsync", "replace rename link remove"])
 @pytest.mark.parametrize("name", ["model", "model.safetensors"])
-def test_ctrl_c_at_every_step_leaves_the_old_or_the_new(tmp_path, cli, call, name):
+def test_ctrl_c_at_every_step_leaves_the_old_or_the_new(tmp_path, cli, functions, name):
     old, new = ({key: np.full(100, value) for key in "ab"} for value in (1, 2))
     tfless.save(tmp_path / "source", new)
-    real = getattr(os, call)
     for step in range(100):
         target, calls = tmp_path / str(step) / name, iter(range(10**6))
         tfless.save(target, old)
 
-        def interrupted(*args, calls=calls, step=step):
+        def interrupted(real, *args, calls=calls, step=step):
             result = real(*args)
             if next(calls) == step:
                 signal.raise_signal(signal.SIGINT)
             return result
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(os, call, interrupted)
+            for function in functions.split():
+                patch.setattr(os, function, partial(interrupted, getattr(os, function)))
             outcome = cli("convert", tmp_path / "source", target, "--force")
         assert not [left for left in os.listdir(target.parent) if ".tfless-" in left]
         found = tfless.load(target)

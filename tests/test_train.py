@@ -90,3 +90,15 @@ def test_paths_that_are_not_utf_8(tmp_path):
     assert tf.train.latest_checkpoint(tmp_path / odd) == str(tmp_path / odd / "model")
     with pytest.raises(tf.errors.InvalidArgumentError, match="only UTF-8"):
         tf.train.get_checkpoint_state(tmp_path / odd)
+
+
+def test_checkpoint_exists(tmp_path):
+    exists = tf.train.checkpoint_exists
+    tf.save(tmp_path / "model.ckpt", {"x": np.ones(2)})
+    (tmp_path / "notes.txt").write_text("not a checkpoint")
+    assert exists(tmp_path / "model.ckpt") and exists(str(V2))
+    assert exists(CHECKPOINTS / "v1-dtypes") and exists(CHECKPOINTS / "v1-partitioned-?????-of-00002")
+    for name in ("", "model", "model.ckpt.index.bak", "notes.txt", "absent/model.ckpt"):
+        assert not exists(tmp_path / name)
+    (tmp_path / "model.ckpt.index").unlink()
+    assert not exists(tmp_path / "model.ckpt")

@@ -1,9 +1,14 @@
 import gc
+import itertools
+import linecache
 import mmap
+import multiprocessing
 import os
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +102,75 @@ def test_the_collector_stays_on_while_loading(model):
         assert gc.isenabled()
 
     assert list(tfless.load(model, names())) == ["t00"]
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_and_its_parent_share_no_pages(model):
+    for _ in range(2):  # The second time fills the pool.
+        kept = tfless.load(model)["t03"]
+
+    def work():
+        for array in tfless.load(model).values():
+            array[:] = -1
+        assert (kept == 3).all()
+        kept[:] = -1
+
+    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child.start()
+    tensors = tfless.load(model)
+    child.join(120)
+    assert child.exitcode == 0 and (kept == 3).all()
+    assert all((array == number).all() for number, array in enumerate(tensors.values()))
+
+
+@on_linux
+def test_ctrl_c_at_any_line_of_the_pool_hands_out_no_block_twice():
+    def interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            # Python takes no signal between the end of a block and its `finally` or `__exit__`.
+            text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            if event == "line" and "_lock" not in text and "try:" not in text and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace if frame.f_code.co_filename == slabs.__file__ else None
+
+        return trace
+
+    def churn(own, live):
+        for size in (17 << 20, 70_000, 70_000):
+            own.take(size)[0] = 0
+        for size in (17 << 20, 70_000):
+            block = own.take(size)
+            block[0] = len(live) + 1
+            live.append(block)
+
+    tracer = sys.gettrace()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "unraisablehook", lambda _: None)  # Of an interrupt while a block is freed.
+        patch.setattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)
+        for line in range(300):
+            own, live = slabs.Pool(), []
+            own._allowance = slabs.MAX_POOLED_BYTES
+            own._is_watched = True
+            with suppress(KeyboardInterrupt):
+                sys.settrace(interrupt_at(line))
+                churn(own, live)
+            sys.settrace(tracer)
+            churn(own, live)
+            assert [block[0] for block in live] == list(range(1, len(live) + 1))
+
+
+def test_a_remembered_index_hides_no_change(tmp_path):
+    prefix, data = tmp_path / "m", tmp_path / "m.data-00000-of-00001"
+    for value in (1, 2, 1):
+        tfless.save(prefix, {"x": np.full(4, value)}, overwrite=True)
+        assert tfless.load(prefix)["x"][0] == tfless.train.load_variable(prefix, "x")[0] == value
+    for path in (data, tmp_path / "m.index"):
+        sound, found = path.read_bytes(), path.stat()
+        path.write_bytes(sound[:12] + bytes([sound[12] ^ 1]) + sound[13:])
+        os.utime(path, ns=(found.st_atime_ns, found.st_mtime_ns))
+        with pytest.raises(tfless.errors.ChecksumError):
+            tfless.load(prefix)
+        path.write_bytes(sound)

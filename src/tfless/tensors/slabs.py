@@ -113,7 +113,7 @@ class Pool:
         return slab
 
     def _free_slab(self, size: int) -> _Slab:
-        free = [slab for slab in self._idle if not slab.blocks]
+        free = [slab for slab in self._idle if not slab.used]
         for slab in reversed(free):
             if size <= slab.size <= size + size // 8:
                 return slab
