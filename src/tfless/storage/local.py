@@ -87,8 +87,9 @@ class LocalFile(Source):
             raise from_os_error(error, self.name) from error
 
     def pin(self) -> None:
-        with suppress(Error):
-            self._open()
+        if self._handle is None:
+            with suppress(Error):
+                self._open()
 
     def close(self) -> None:
         self._handle = None

@@ -17,7 +17,7 @@ from tfless.storage.source import Source
 from tfless.tensors.crc import combine, crc_function
 from tfless.tensors.pieces import Piece, Span
 from tfless.tensors.runs import Run, Wanted, group_runs, run_limit
-from tfless.tensors.threads import Mapper, gather
+from tfless.tensors.threads import Mapper, gather, threads_for
 
 Progress = Callable[[int, int], None]  # Called with the bytes done and the total.
 Explain = Callable[[Error], Error]
@@ -80,6 +80,9 @@ class PendingChecks:
             account = self._accounts.setdefault(key, Account(piece.source, span, piece.crc, explain))
         account.tensors.add(tensor)
         return account
+
+    def has_accounts(self) -> bool:
+        return bool(self._accounts)
 
     def merge(self, other: PendingChecks) -> None:
         self.flushed.update(other.flushed)
@@ -166,9 +169,9 @@ def _fill_gaps(accounts: list[Account], mapper: Mapper | None, progress: Progres
     runs = [run for source, wanted in gaps.items() for run in group_runs(source, wanted)]
     if not runs:
         return {}
-    mapper = mapper or partial(gather, threads=runs[0].source.tuning.threads)
     unreadable: dict[int, Error] = {}
     done, total = 0, sum(run.end - run.start for run in runs)
+    mapper = mapper or partial(gather, threads=threads_for(total, runs[0].source.tuning.threads))
     for run, crcs in zip(runs, mapper(_checksum_run, runs), strict=True):
         for gap, crc in zip(run.members, crcs, strict=True):
             assert isinstance(gap, _Gap)

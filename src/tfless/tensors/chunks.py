@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import NamedTuple, TypeVar
@@ -33,15 +33,13 @@ def cut(shape: Shape, most: int) -> Iterator[Region]:
             yield (*single, range(first, min(first + step, shape[axis])), *rest)
 
 
-def plan_batches(files: Sequence[TensorFile], names: Iterable[str]) -> list[Batch]:
+def plan_batches(files: Sequence[TensorFile], names: Collection[str]) -> list[Batch]:
     """The tensors in order: large ones cut up, small ones together. The files must agree on the shapes."""
     most = max(file.tuning.task for file in files) // 8  # Elements, as they may be widened to float64.
-    spec_of = files[0].spec
     batches = []
     parts: list[Part] = []
     load = total = 0
-    for name in names:
-        dtype, shape, nbytes = spec_of(name)
+    for name, (dtype, shape, nbytes) in zip(names, files[0].specs_of(names), strict=True):
         count = nbytes // dtype.size if dtype.size else _weight_of_objects(shape, nbytes)
         if parts and load + count > most:
             batches.append(Batch(parts, total))

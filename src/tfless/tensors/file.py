@@ -191,6 +191,11 @@ class TensorFile(Mapping[str, "Array"]):
         self._listed_specs = self._listed_specs or self._all_specs()
         return self._listed_specs
 
+    def specs_of(self, names: Iterable[str]) -> list[Spec]:
+        """As `spec` of each, which is quicker if the file has been listed."""
+        listed = self._listed_specs
+        return [listed.get(name) or self.spec(name) for name in names]
+
     def intact_specs(self) -> tuple[Mapping[str, Spec], list[Error]]:
         """The Specs that can be had from a damaged file, and what stands in the way of the rest."""
         try:
@@ -221,8 +226,9 @@ class TensorFile(Mapping[str, "Array"]):
             return self._read(parts, checks, threaded=False)
         checks = PendingChecks()
         arrays = self._read(parts, checks, threaded=True)
-        checks.excuse_passed(is_partial=all(region is not None for _, region in parts))
-        checks.settle()
+        if checks.has_accounts():
+            checks.excuse_passed(is_partial=all(region is not None for _, region in parts))
+            checks.settle()
         return arrays
 
     def is_splittable(self, name: str) -> bool:

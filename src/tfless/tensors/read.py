@@ -27,13 +27,11 @@ from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Part, Piece, Region, S
 from tfless.tensors.readable import Readable
 from tfless.tensors.regions import Extent, extents, intersect, take
 from tfless.tensors.runs import TINY_PIECE, Run, Wanted, group_runs, run_limit
-from tfless.tensors.threads import gather, thread_count
+from tfless.tensors.threads import WORTH_THREADS, gather, threads_for
 from tfless.tensors.tiles import Tiles
 
 # One tensor's span is read along with it, every time, only if it is no more than this much longer.
 _SMALL_SURPLUS = 64 << 10
-# A call for fewer bytes than this is over before another thread could help.
-_WORTH_THREADS = 1 << 20
 
 
 def read_parts(file: Readable, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
@@ -223,8 +221,7 @@ class _Plan:
     def run(self) -> None:
         tuning = self._file.tuning
         total = self._add_runs() + self._large_bytes
-        is_alone = not self._threaded or (self._is_local and total < _WORTH_THREADS)
-        threads = 1 if is_alone else thread_count(tuning.threads)
+        threads = threads_for(total, tuning.threads) if self._threaded else 1
         step = min(tuning.task, max(2 * tuning.request, -(-total // threads)))
         for job in self._large:
             self._add_extents(job, step)
@@ -256,10 +253,10 @@ class _Plan:
         batch: list[_Direct] = []
         size = 0
         for direct in sorted(self._direct, key=lambda direct: direct.offset):
-            if direct.size > max(min(longest, 4 * self._file.tuning.task), _WORTH_THREADS) and self._threaded:
+            if direct.size > max(min(longest, 4 * self._file.tuning.task), WORTH_THREADS) and self._threaded:
                 shared.append(direct)
                 continue
-            if not batch or size >= _WORTH_THREADS:
+            if not batch or size >= WORTH_THREADS:
                 batch, size = [], 0
                 self._tasks.append(_Task(None, partial(self._read_directs, batch)))
             batch.append(direct)

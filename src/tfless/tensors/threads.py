@@ -17,6 +17,8 @@ Result = TypeVar("Result")
 
 # More threads than this only queue for the GIL and the memory bus, and each holds a buffer.
 MAX_THREADS = 8
+# A local read of fewer bytes than this is over before another thread could help.
+WORTH_THREADS = 1 << 20
 _MOST_HELPERS = 64  # For all calls at once, remote ones included.
 
 
@@ -32,6 +34,11 @@ def thread_count(wanted: int | None = None) -> int:
         return wanted
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, MAX_THREADS)
+
+
+def threads_for(size: int, wanted: int | None) -> int:
+    """How many should read `size` bytes. `wanted` is a Tuning's."""
+    return 1 if wanted is None and size < WORTH_THREADS else thread_count(wanted)
 
 
 def gather(work: Callable[[Task], Result], tasks: Sequence[Task], threads: int | None = None) -> list[Result]:

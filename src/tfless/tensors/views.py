@@ -57,6 +57,9 @@ class ArrayFile(TensorFile):
     def _find(self, name: str) -> Spec | None:
         return self._specs.get(name)
 
+    def _all_specs(self) -> Mapping[str, Spec]:
+        return {name: self._specs[name] for name in self.names}
+
     def _read(self, parts: Sequence[Part], checks: PendingChecks, threaded: bool) -> list[Array]:
         arrays = self._arrays
         try:

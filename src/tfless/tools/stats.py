@@ -17,7 +17,7 @@ from tfless.storage.paths import StorageOptions
 from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.chunks import local_mapper, plan_batches, run_batches
 from tfless.tensors.file import Part, TensorFile
-from tfless.tensors.pieces import Shape
+from tfless.tensors.pieces import Shape, Spec
 from tfless.tensors.program import Program
 from tfless.tensors.threads import Mapper
 from tfless.tools.naming import Naming, Patterns, compile_patterns, select
@@ -110,22 +110,44 @@ def file_stats(
     mapper: Mapper | None = None,
 ) -> dict[str, TensorStats]:
     """`chosen` has the name to report each key by."""
-    specs = file.specs() if len(chosen) > 1 and len(chosen) == len(file) else {}
-    specs = {key: specs.get(key) or file.spec(key) for key in chosen}
+    if len(chosen) > 1 and len(chosen) == len(file):
+        file.specs()  # All at once is quicker.
+    specs = dict(zip(chosen, file.specs_of(chosen), strict=True))
     batches = plan_batches([file], [key for key, spec in specs.items() if not spec.dtype.is_object])
-    summaries: dict[str, Summary] = {}
+    done: dict[str, TensorStats] = {}
+    in_parts: dict[str, Summary] = {}
     checks = PendingChecks()
     work = partial(_summarise_batch, file)
     for parts, found in run_batches(work, batches, checks, mapper or local_mapper(file), progress):
-        for (key, _), summary in zip(parts, found, strict=True):
-            summaries[key] = merge(summaries[key], summary) if key in summaries else summary
+        for (key, region), summary in zip(parts, found, strict=True):
+            if region is None:  # At once: summaries that pile up are more work for the garbage collector.
+                done[key] = _reported(chosen[key], specs[key], summary)
+            else:
+                in_parts[key] = merge(in_parts[key], summary) if key in in_parts else summary
     checks.settle(mapper)
-    report = {}
-    for key, (dtype, shape, nbytes) in specs.items():
-        it = summaries.get(key) or Summary()
-        figures = it.min, it.max, it.mean, it.std, it.zeros, it.nans, it.infs, it.counts, it.edges
-        report[chosen[key]] = TensorStats(chosen[key], dtype, shape, nbytes, math.prod(shape), *figures)
-    return report
+    return {
+        name: done.get(key) or _reported(name, specs[key], in_parts.get(key, Summary()))
+        for key, name in chosen.items()
+    }
+
+
+def _reported(name: str, spec: Spec, summary: Summary) -> TensorStats:
+    return TensorStats(
+        name,
+        spec.dtype,
+        spec.shape,
+        spec.nbytes,
+        math.prod(spec.shape),
+        summary.min,
+        summary.max,
+        summary.mean,
+        summary.std,
+        summary.zeros,
+        summary.nans,
+        summary.infs,
+        summary.counts,
+        summary.edges,
+    )
 
 
 def series_stats(

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, reduce
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from tfless import dtypes
 from tfless.tensors.pieces import Array
 
 MAX_BINS = 64
+_LEAST_EXPONENT = -1000
+_DISTINCT_BITS = 50
 _SMALL = 4096  # Elements.
 _BLOCK = 1 << 18  # Elements at a time: their float64 copy stays in the processor's cache.
 
@@ -101,9 +104,8 @@ def _summarise_together(arrays: Sequence[Array]) -> list[Summary | None]:
         means = np.where(lows < highs, np.add.reduceat(values, starts) / sizes, lows)
         deviations = values - np.repeat(means, sizes)
         stds = np.sqrt(np.add.reduceat(deviations * deviations, starts) / sizes)
-        low_list, high_list = lows.tolist(), highs.tolist()
-        exponents = list(map(_exponent, low_list, high_list))
-        scales = np.ldexp(1.0, -np.array(exponents, np.intc))
+        exponents = _exponents(lows, highs)
+        scales = np.ldexp(1.0, -exponents)
         firsts = np.floor(lows * scales).astype(np.int64)
         widths = np.floor(highs * scales).astype(np.int64) - firsts + 1
         offsets = np.cumsum(widths) - widths
@@ -111,15 +113,24 @@ def _summarise_together(arrays: Sequence[Array]) -> list[Summary | None]:
         bins = np.floor(values, out=values).astype(np.int64)
         bins += np.repeat(offsets - firsts, sizes)
     counts = np.bincount(bins.astype(np.intp, copy=False)).tolist()
-    columns = (is_finite, sizes, zeros, means, stds, offsets, widths, firsts)
-    return [
-        Summary(size, 0, 0, zero, low, high, mean, std, counts[at : at + width], first, exponent)
-        if ok
-        else None
-        for low, high, exponent, ok, size, zero, mean, std, at, width, first in zip(
-            low_list, high_list, exponents, *(column.tolist() for column in columns), strict=True
+    histograms = [counts[start:end] for start, end in pairwise([*offsets.tolist(), len(counts)])]
+    before = [column.tolist() for column in (zeros, lows, highs, means, stds)]
+    no_nans, no_infs = repeat(0), repeat(0)
+    summaries: list[Summary | None] = list(
+        map(
+            Summary,
+            sizes.tolist(),
+            no_nans,
+            no_infs,
+            *before,
+            histograms,
+            firsts.tolist(),
+            exponents.tolist(),
         )
-    ]
+    )
+    for index in np.flatnonzero(~is_finite):
+        summaries[index] = None
+    return summaries
 
 
 def summarise(array: Array) -> Summary:
@@ -164,12 +175,22 @@ def widen(array: Array) -> Array:
 
 def _exponent(low: float, high: float) -> int:
     """The narrowest bins that span the range, and that float64 can still tell apart and scale by."""
-    exponent = 0 if isinstance(low, int) and isinstance(high, int) else -1000
+    exponent = 0 if isinstance(low, int) and isinstance(high, int) else _LEAST_EXPONENT
     if float(high) > float(low):
         exponent = max(exponent, math.frexp((high / 2 - low / 2) / (MAX_BINS - 1))[1] + 1)
     if low or high:
-        exponent = max(exponent, math.frexp(max(-low, high))[1] - 50)
+        exponent = max(exponent, math.frexp(max(-low, high))[1] - _DISTINCT_BITS)
     return exponent
+
+
+def _exponents(lows: Array, highs: Array) -> Array:
+    """`_exponent` of many ranges of floats."""
+    _, of_range = np.frexp((highs / 2 - lows / 2) / (MAX_BINS - 1))
+    _, of_size = np.frexp(np.maximum(-lows, highs))
+    spanning = np.where(highs > lows, of_range + 1, _LEAST_EXPONENT)
+    distinct = np.where((lows != 0) | (highs != 0), of_size - _DISTINCT_BITS, _LEAST_EXPONENT)
+    exponents: Array = np.maximum(spanning, distinct).astype(np.intc)
+    return exponents
 
 
 def _summarise_block(values: Array) -> Summary:

@@ -20,9 +20,9 @@ from tfless.proto.schema import parse
 from tfless.tensors.pieces import Spec
 
 _NUMBER = rb"[\x80-\xff]{0,8}+[\x00-\x7f]"  # Too short to be negative.
-_HEAD = rb"\x08[\x01-\x7f]\x12[\x00-\x7f](?:\x12[\x02-\x0a]\x08%b)*+(?:\x18%b)?+" % (_NUMBER, _NUMBER)
-_OFFSET = rb"\x20(?!\x80*+\x00)%b" % _NUMBER  # Not zero.
-_USUAL = re.compile(rb"(%b)(?:%b)?+\x28%b\x35...." % (_HEAD, _OFFSET, _NUMBER), re.DOTALL).fullmatch
+_HEAD = rb"\x08[\x01-\x7f]\x12[\x00-\x7f](?:\x12[\x02-\x0a]\x08%b)*+(?:\x18%b|)" % (_NUMBER, _NUMBER)
+_OFFSET = rb"\x20[\x80-\xff]{0,8}+[\x01-\x7f]"  # Not zero.
+_USUAL = re.compile(rb"(%b)(?:%b|)\x28%b\x35...." % (_HEAD, _OFFSET, _NUMBER), re.DOTALL).fullmatch
 _WORTH_NUMPY = 2000
 _ZERO_OFFSET = b"\x20\x00"
 _BLANK = b"\x28\x00\x35\0\0\0\0"  # A size and a CRC, to hold the place of an entry that is not usual.
@@ -50,7 +50,9 @@ def usual_head(entry: bytes) -> Head | None:
 
 
 def usual_heads(entries: Iterable[bytes]) -> list[Head | None]:
-    return [_read_head(match[1]) if match else None for match in map(_USUAL, entries)]
+    spellings = [match[1] if match else b"" for match in map(_USUAL, entries)]
+    heads = {spelling: _read_head(spelling) for spelling in set(spellings) if spelling}
+    return list(map(heads.get, spellings))
 
 
 @lru_cache(maxsize=4096)

@@ -50,8 +50,8 @@ _LITERAL_TAG = b"[%b]|[\xf0\xf4\xf8\xfc].{1,4}?" % re.escape(bytes(range(12, 0xF
 _FIRST_ENTRY = re.compile(b"(?:%b(?:%b))?\0\0%b[\x08\x0a]" % (_VARINT, _LITERAL_TAG, _VARINT), re.DOTALL)
 
 
-def mask(crc: int) -> int:
-    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+def mask(crc: Number) -> Number:
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF  # type: ignore[no-any-return, unused-ignore]
 
 
 def unmask(masked: Number) -> Number:
@@ -149,8 +149,24 @@ class Table:
         if key:
             return self._search(key)
         if self._outline.header is None:
-            self._outline.header = self._search(key)
+            self._outline.header = self._header()
         return self._outline.header
+
+    def _header(self) -> bytes | None:
+        """The empty key can only be the first."""
+        if not self.blocks:
+            return None
+        block = self._recent_block(self.blocks[0])
+        try:
+            end = _entries_end(block, len(block))
+            if not end:
+                return None
+            _, key_size, size, start = _entry_header(block, 0)
+            if start + key_size + size > end:
+                raise ValueError
+        except (ValueError, DataLossError):
+            raise self._malformed(self.blocks[0]) from None
+        return None if key_size else block[start : start + size]
 
     def _search(self, key: bytes) -> bytes | None:
         handle = self.block_of(key)
@@ -170,7 +186,7 @@ class Table:
 
     def entries(self, handle: Handle) -> Entries:
         """A block's keys and values."""
-        block = _read_block(self._bytes, handle)
+        block = self._recent.get(handle) or _read_block(self._bytes, handle)
         return self._all_entries(handle, block, block, len(block))
 
     def values_in_place(self, handle: Handle) -> Values:

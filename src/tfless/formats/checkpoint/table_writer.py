@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tfless.formats.checkpoint.table import FOOTER_SIZE, MAGIC, RAW, mask
 from tfless.proto.wire import varint
@@ -11,48 +13,58 @@ from tfless.tensors.crc import crc32c
 
 BLOCK_SIZE = 256 << 10
 RESTART_INTERVAL = 16
+_SHORT_SIZES = struct.Struct("BBB").pack
+_as_number = int.from_bytes  # Looking it up takes as long as calling it.
 
 
-def build_table(entries: Iterable[tuple[bytes, bytes]]) -> bytearray:
-    """The keys must ascend."""
+class _Block(NamedTuple):
+    entries: bytearray
+    restarts: list[int]
+    end: int = 0  # The position of the first entry that it had no room for.
+
+
+def build_table(entries: Sequence[tuple[bytes, bytes]]) -> bytearray:
+    """There is at least one entry, and the keys ascend."""
     table = bytearray()
     index: list[tuple[bytes, bytes]] = []
-    block = _Block(RESTART_INTERVAL)
-    for key, value in entries:
-        if block.size >= BLOCK_SIZE or (block.count and len(key) + len(value) >= 2 * BLOCK_SIZE):
-            index.append((_between(block.last_key, key), _append(table, block)))
-            block = _Block(RESTART_INTERVAL)
-        block.add(key, value)
-    index.append((_after(block.last_key), _append(table, block)))
-    metaindex_handle = _append(table, _Block(RESTART_INTERVAL))
-    block = _Block(1)
-    for key, handle in index:
-        block.add(key, handle)
-    table += (metaindex_handle + _append(table, block)).ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC
+    start = 0
+    while start < len(entries):
+        block = _fill_block(entries, start, RESTART_INTERVAL, BLOCK_SIZE)
+        start = block.end
+        last_key, _ = entries[start - 1]
+        bound = _between(last_key, entries[start][0]) if start < len(entries) else _after(last_key)
+        index.append((bound, _append(table, block)))
+    metaindex_handle = _append(table, _Block(bytearray(), []))
+    index_handle = _append(table, _fill_block(index, 0, 1, sys.maxsize))
+    table += (metaindex_handle + index_handle).ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC
     return table
 
 
-class _Block:
-    def __init__(self, interval: int) -> None:
-        self.entries = bytearray()
-        self.restarts: list[int] = []
-        self.last_key = b""
-        self.count = self.size = 0
-        self._interval = interval
-
-    def add(self, key: bytes, value: bytes) -> None:
-        entries = self.entries
-        if self.count % self._interval:
-            shared = _shared_length(self.last_key, key)
+def _fill_block(entries: Sequence[tuple[bytes, bytes]], start: int, interval: int, full: int) -> _Block:
+    """The entries from `start`, until they take `full` bytes. A very large one starts a block of its own."""
+    block = bytearray()
+    restarts: list[int] = []
+    room = full - 4  # The count of restarts takes as much as each of them.
+    last_key = b""
+    for position in range(start, len(entries)):
+        key, value = entries[position]
+        key_size, size = len(key), len(value)
+        if block and (len(block) >= room or key_size + size >= 2 * full):
+            return _Block(block, restarts, position)
+        if (position - start) % interval:
+            shared = _shared_length(last_key, key)
         else:
             shared = 0
-            self.restarts.append(len(entries))
-        sizes = shared, len(key) - shared, len(value)
-        entries += bytes(sizes) if len(key) | len(value) < 0x80 else b"".join(map(varint, sizes))
-        entries += key[shared:] + value
-        self.last_key = key
-        self.count += 1
-        self.size = len(entries) + 4 * len(self.restarts) + 4
+            restarts.append(len(block))
+            room -= 4
+        if key_size | size < 0x80:
+            block += _SHORT_SIZES(shared, key_size - shared, size)
+        else:
+            block += varint(shared) + varint(key_size - shared) + varint(size)
+        block += key[shared:]
+        block += value
+        last_key = key
+    return _Block(block, restarts, len(entries))
 
 
 def _append(table: bytearray, block: _Block) -> bytes:
@@ -65,9 +77,12 @@ def _append(table: bytearray, block: _Block) -> bytes:
 
 
 def _shared_length(a: bytes, b: bytes) -> int:
-    if len(a) != len(b):
-        a, b = a[: len(b)], b[: len(a)]
-    return len(a) - ((int.from_bytes(a) ^ int.from_bytes(b)).bit_length() + 7 >> 3)
+    size = len(a)
+    if size != len(b):
+        size = min(size, len(b))
+        a, b = a[:size], b[:size]
+    differing_bits = (_as_number(a) ^ _as_number(b)).bit_length()
+    return size - (differing_bits + 7) // 8
 
 
 def _between(last: bytes, following: bytes) -> bytes:
