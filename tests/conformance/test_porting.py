@@ -57,5 +57,12 @@ def test_tf1_to_torch_and_back(tmp_path):
     assert_all_pass(call("TF115", "write_tf1.tuned_errors", tmp_path), 9)
 
 
+def test_what_only_a_graph_records(tmp_path):
+    judge_python("TORCH")
+    call("TF115", "from_graphs.write_cells", tmp_path)
+    call("TF", "from_graphs.write_exports", tmp_path)
+    assert_all_pass(call("TORCH", "check_graphs.check_all", tmp_path), 10)
+
+
 def test_promises(tmp_path):
     assert_all_pass(call("TORCH", "check_promises.check_all", tmp_path), 13)

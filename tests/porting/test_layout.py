@@ -135,6 +135,19 @@ def test_the_graph_says_what_the_names_do_not():
 
 
 @needs_shared
+@pytest.mark.parametrize(
+    "path, words",
+    [
+        ("h5-keras1-lstm/lstm_tf_model.h5", "kept each gate apart"),
+        ("h5-keras1-theano-weights/my_nn_weights.h5", "may be flipped"),
+    ],
+)
+def test_keras_1_is_refused_by_name(path, words):
+    with pytest.raises(PortError, match=words):
+        laid_out(CORPUS.with_name("corpus-keras-lite") / path)
+
+
+@needs_shared
 def test_a_graph_past_the_limit_is_passed_over_with_a_note(monkeypatch):
     monkeypatch.setattr(flat_graph, "MAX_FOLLOWED_NODES", 10)
     with tfless.open(CORPUS / "v2-packt-lstm") as file:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfless.graph import Model
+from tfless.porting import vocabulary
 from tfless.porting.flat_graph import Op, Output, flatten
 
 _VARIABLES = ("VariableV2", "Variable", "VarHandleOp")
@@ -24,6 +25,15 @@ _CONVOLUTIONS = {
     "Conv3DBackpropInputV2": "conv_transpose",
 }
 _BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+_ACTIVATIONS = {
+    **{
+        kind: kind.lower()
+        for kind in ("Tanh", "Sigmoid", "Relu", "Relu6", "Elu", "Selu", "Softsign", "Softplus")
+    },
+    "LeakyRelu": "leaky_relu",
+}
+_FIRST_PART = "/part_0"
+_CLIPS = ("Minimum", "ClipByValue")
 _LONGEST_CHAIN = 12  # Of copies and reshapes between a weight and its use.
 
 
@@ -55,9 +65,13 @@ def find_uses(model: Model, shapes: Mapping[str, tuple[int, ...]], is_frozen: bo
 
 def _variable_keys(ops: list[Op]) -> dict[Op, str]:
     """A variable's key is its name in TF1. In TF2 only the ops that restore it tell."""
-    keys = {op: op.key for op in ops if op.kind in _VARIABLES}
+    keys = {op: op.key.removesuffix(_FIRST_PART) for op in ops if op.kind in _VARIABLES}
     restored: dict[Op, list[bytes]] = {}
     for op in ops:
+        if op.kind == "ConcatV2" and op.inputs:  # A partitioned variable is joined before its use.
+            part = _origin(op.inputs[0], _COPIES)
+            if part and part.op in keys and part.op.key.endswith(_FIRST_PART):
+                keys[op] = keys[part.op]
         if op.kind != "AssignVariableOp" or len(op.inputs) < 2:
             continue
         variable, value = op.input(0), _origin(op.inputs[1], _COPIES)
@@ -110,6 +124,38 @@ def _scope(op: Op) -> str:
     return op.node.name.rpartition("/")[0]
 
 
+def _activation(output: Output) -> str | None:
+    """The function that is applied to the output, once other terms have been added to it."""
+    for taker in output.op.consumers:
+        if output not in taker.inputs or "gradient" in taker.key:
+            continue
+        found = next(_consumers(taker, _ACTIVATIONS, _SUMS), taker) if taker.kind in _SUMS else taker
+        if found.kind in _ACTIVATIONS:
+            return _ACTIVATIONS[found.kind]
+    return None
+
+
+def _cell_settings(product: Op) -> dict[str, Any]:
+    """What the ops after a kernel's product would mean in a recurrent cell."""
+    gates = next(_consumers(product, ("Split",), _SUMS), None)
+    if gates is None:
+        settings: dict[str, Any] = {"activation": _activation(Output(product, 0))}
+    else:
+        settings = {
+            "recurrent_activation": _activation(Output(gates, 0)),
+            "activation": _activation(Output(gates, 2)),
+        }
+        if settings["recurrent_activation"] == "relu6":  # Keras 3 computes relu6(x + 3) / 6.
+            settings["recurrent_activation"] = "hard_sigmoid"
+        # A TF1 LSTM has its candidate second, and adds a constant to its third gate.
+        for shifted in _consumers(gates, _SUMS):
+            if Output(gates, 2) in shifted.inputs and (offset := _scalar_operand(shifted)) is not None:
+                settings["forget_bias"] = offset
+                settings["activation"] = _activation(Output(gates, 1))
+                settings["clips"] = any(_consumers(shifted, _CLIPS, ("Sigmoid", "Mul", *_SUMS)))
+    return {name: value for name, value in settings.items() if value is not None}
+
+
 class _Finder:
     """Each method takes the op at the heart of a layer, and gives the layer if that op uses a weight."""
 
@@ -137,18 +183,19 @@ class _Finder:
         key = self._weight(op, position, through)
         if key is None or len(self._shapes[key]) < 2:
             return None
-        if self._weight(op, position) is None and any(length != 1 for length in self._shapes[key][:-2]):
-            return None  # Reshaped from more axes, in a way that only its name may tell.
+        is_reshaped = self._weight(op, position) is None
+        is_projection = vocabulary.PROJECTION.fullmatch(_scope(op).rpartition("/")[2])
+        if is_reshaped and not is_projection and any(length != 1 for length in self._shapes[key][:-2]):
+            return None  # From more axes, in a way that only its name may tell.
         return key, is_transposed
 
-    def _add_bias(self, use: Use, op: Op) -> Op | None:
+    def _add_bias(self, use: Use, op: Op) -> None:
         for total in _consumers(op, _SUMS, _AFTER_KERNEL):
             bias = self._operand(total)
             # Any other weight that is added, such as a position embedding, varies along more than one axis.
             if bias and sum(length > 1 for length in self._shapes[bias]) <= 1:
                 use.keys["bias"] = bias
-                return total
-        return None
+                return
 
     def product(self, op: Op) -> Use | None:
         attrs = op.node.attrs
@@ -163,24 +210,29 @@ class _Finder:
         rows = _origin(op.inputs[0], _COPIES | _RESHAPES)
         if rows and rows.op.kind == "OneHot" and not outputs_first:
             return Use("embedding", _scope(op), {"embeddings": kernel}, {})
-        use = Use("dense", _scope(op), {"kernel": kernel}, {"outputs_first": outputs_first})
-        if total := self._add_bias(use, op):
-            self._add_forget_bias(use, total)
+        config = {"outputs_first": outputs_first, **_cell_settings(op)}
+        use = Use("dense", _scope(op), {"kernel": kernel}, config)
+        self._add_bias(use, op)
         return use
 
-    def _add_forget_bias(self, use: Use, total: Op) -> None:
-        """A TF1 LSTM cell splits its sum into four gates, and adds a constant to the third."""
-        for gates in _consumers(total, ("Split",)):
-            for shifted in _consumers(gates, _SUMS):
-                if Output(gates, 2) in shifted.inputs and (offset := _scalar_operand(shifted)) is not None:
-                    use.config["forget_bias"] = offset
+    def einsum(self, op: Op) -> Use | None:
+        kernel, equation = self._weight(op, 1), op.node.attrs.get("equation")
+        if kernel is None or len(self._shapes[kernel]) < 2:
+            return None
+        if not isinstance(equation, str) or not vocabulary.is_matrix_product(equation):
+            return None
+        use = Use("dense", _scope(op), {"kernel": kernel}, {})
+        self._add_bias(use, op)
+        return use
 
     def lstm_block(self, op: Op) -> Use | None:
         first = 3 if op.kind == "LSTMBlockCell" else 4
         kernel, bias = self._weight(op, first), self._weight(op, first + 4)
         if kernel is None or bias is None:
             return None
-        config = {"forget_bias": op.node.attrs.get("forget_bias")}
+        attrs = op.node.attrs
+        limit = attrs.get("cell_clip")
+        config = {"forget_bias": attrs.get("forget_bias"), "clips": isinstance(limit, float) and limit > 0}
         return Use("lstm", _scope(op), {"kernel": kernel, "bias": bias}, config)
 
     def convolution(self, op: Op) -> Use | None:
@@ -245,5 +297,6 @@ _PATTERNS = {
     **dict.fromkeys(("Gather", "GatherV2", "ResourceGather"), _Finder.lookup),
     **dict.fromkeys(_BATCH_NORMS, _Finder.batch_norm),
     **dict.fromkeys(("LSTMBlockCell", "BlockLSTM"), _Finder.lstm_block),
+    "Einsum": _Finder.einsum,
     "Rsqrt": _Finder.unfused_norm,
 }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tfless import graph
 from tfless.errors import Error, NotFoundError
+from tfless.formats.keras.model import Layers, Model
 from tfless.locate import find_graph
 from tfless.porting.graph_uses import Use, find_uses
 from tfless.porting.names import natural_order
@@ -28,7 +29,16 @@ _UNNAMED_PATH = re.compile(
 )
 _VARIABLE_LIST = re.compile(r"_?(?:\w+_)?variables")
 _UNNAMED_TENSOR = re.compile(r"ReadVariableOp|(?:^|/)(?:resource|unknown|Const|Variable)(?:_\d+)?(?:@|$)")
-_LATER_WEIGHTS = ("bias", "recurrent_kernel", "pointwise_kernel", "beta", "moving_mean", "moving_variance")
+# The weights that each weight may follow within one layer.
+_PREDECESSORS = {
+    "bias": ("kernel", "recurrent_kernel", "pointwise_kernel", "depthwise_kernel"),
+    "recurrent_kernel": ("kernel",),
+    "pointwise_kernel": ("depthwise_kernel",),
+    "beta": ("gamma",),
+    "moving_mean": ("gamma", "beta"),
+    "moving_variance": ("moving_mean",),
+}
+_STEPS_WITHIN_LAYER = re.compile(r"/(?:Tensordot|einsum|convolution|separable_conv2d|while)(?:/.*)?$")
 _FILLER = re.compile(r"(?:zeros|ones)(?:_like)?(?:_\d+)?(?:@.*)?")
 _NOT_WEIGHTS = re.compile(r"seed_generator|(?:^|/)_?(?:compile_)?metrics/|(?:^|/)_loss_tracker/")
 
@@ -42,6 +52,8 @@ class Weight:
     kind: str = ""  # A Keras class, a TensorFlow Lite op or one of our kinds; empty if the file does not say.
     config: Mapping[str, Any] = field(default_factory=dict)
     is_lite: bool = False
+    may_be_flipped: bool = False  # Theano's convolutions flip their kernels.
+    shared_scope: str = ""  # Its variable's scope, if other layers have that too, so that it names none.
 
     @property
     def name(self) -> str:
@@ -54,6 +66,7 @@ class Inventory(NamedTuple):
     layers: list[Layer]  # As the file records them, with or without weights.
     ignored: list[str]  # Optimizer state, moving averages and bookkeeping.
     notes: list[str]
+    keras_generation: int | None
 
 
 def take_inventory(file: TensorFile) -> Inventory:
@@ -64,8 +77,11 @@ def take_inventory(file: TensorFile) -> Inventory:
     labels = {key: label for key, label in file.labels().items() if original_keys.get(key) == key}
     weights = list(_recorded_weights(layers, specs, original_keys, labels))
     is_ordered = bool(weights) or any(_UNNAMED_PATH.search("/".join(it.path)) for it in labels.values())
+    keras_model = _keras_model(original)
+    flipped = _theano_keys(keras_model) if keras_model else set()
     for weight in weights:
         weight.is_lite = original.format == _LITE
+        weight.may_be_flipped = original_keys.get(weight.key) in flipped
     recorded = {key for layer in layers for key in layer.weights.values()}
     weights += _named_weights({key: spec for key, spec in specs.items() if key not in recorded}, labels)
     notes = []
@@ -77,10 +93,21 @@ def take_inventory(file: TensorFile) -> Inventory:
         except Error as error:
             uses = []
             notes.append(f"The graph could not be read, so kinds and settings are unchecked: {error}")
+        _name_after_ops(weights, uses)
         weights = _follow_graph(weights, uses, original.format == _FROZEN)
         is_ordered = is_ordered or bool(uses)
     ignored = file.specs().keys() - {weight.key for weight in weights}
-    return Inventory(weights, is_ordered, layers, sorted(ignored), notes)
+    generation = keras_model.generation if keras_model else None
+    return Inventory(weights, is_ordered, layers, sorted(ignored), notes, generation)
+
+
+def _keras_model(file: TensorFile) -> Model | None:
+    layers = file.layers()
+    return layers.model if isinstance(layers, Layers) else None
+
+
+def _theano_keys(model: Model) -> set[str]:
+    return {key for node in model.root.walk() if "Theano" in node.doubt for key in node.weights.values()}
 
 
 def _follow_edit(layers: Collection[Layer], keys: Mapping[str, str]) -> Iterator[Layer]:
@@ -112,7 +139,7 @@ def _recorded_weights(
 
 
 def _named_weights(specs: Mapping[str, Spec], labels: Mapping[str, Label]) -> list[Weight]:
-    paths = {key: "/".join(labels[key].path) if key in labels else key for key in specs}
+    paths = {key: _path(key, labels[key]) if key in labels else key for key in specs}
     # A variable's name is of use only if no other object's variables share its scope.
     owners = defaultdict(set)
     for key in specs.keys() & labels.keys():
@@ -138,6 +165,14 @@ def _named_weights(specs: Mapping[str, Spec], labels: Mapping[str, Label]) -> li
     return weights
 
 
+def _path(key: str, label: Label) -> str:
+    """Keras 3 exports two flat lists of the variables. Only the one in the keys is in the model's order."""
+    stored = key.partition("/.ATTRIBUTES/")[0]
+    if not _owner(label) and _VARIABLE_LIST.fullmatch(stored.rpartition("/")[0]):
+        return stored
+    return "/".join(label.path)
+
+
 def _owner(label: Label) -> tuple[str, ...]:
     """The object that holds the variable. A flat list of all variables is none."""
     owner = label.path[:-1]
@@ -152,7 +187,7 @@ def _use_variable_name(weight: Weight, label: Label, owners: Mapping[str, Collec
         leaf in LEAVES or (leaf and _UNNAMED_PATH.search("/".join(label.path)))
     ):
         is_listed = label.path[:-1] != _owner(label)
-        if is_listed and len(owners[scope]) == 1:
+        if is_listed and (len(owners[scope]) == 1 or leaf in LEAVES):
             weight.scopes, weight.leaf = [scope], leaf
             return
         if leaf in LEAVES and scope and not is_listed:
@@ -166,12 +201,27 @@ def _tell_namesakes_apart(weights: list[Weight], paths: Mapping[str, str]) -> No
     """Keras 3 exports a subclassed model's variables in one list, with every kernel called `net/kernel`."""
     counts = Counter(weight.name for weight in weights)
     crowded = {weight.scopes[0] for weight in weights if counts[weight.name] > 1}
-    scope = ""
+    scope = previous = ""
     for weight in weights:
         if weight.scopes[0] in crowded:
-            if not scope or weight.leaf not in _LATER_WEIGHTS:
+            if previous not in _PREDECESSORS.get(weight.leaf, ()):
                 scope = paths[weight.key]
-            weight.scopes = [scope]
+            weight.shared_scope, weight.scopes = weight.scopes[0], [scope]
+            previous = weight.leaf
+
+
+def _name_after_ops(weights: list[Weight], uses: list[Use]) -> None:
+    """The ops of those namesakes still have their layers' names."""
+    nameless = {weight.key: weight for weight in weights if weight.shared_scope}
+    names: dict[str, str] = {}
+    for use in uses:
+        for key in use.keys.values():
+            if key in nameless and use.scope.startswith(f"{nameless[key].shared_scope}/"):
+                names.setdefault(nameless[key].scopes[0], _STEPS_WITHIN_LAYER.sub("", use.scope))
+    counts = Counter([*names.values(), *{weight.scopes[0] for weight in weights}])
+    for weight in nameless.values():
+        if (name := names.get(weight.scopes[0])) and counts[name] == 1:
+            weight.scopes = [name]
 
 
 def _attribute_path(key: str) -> list[str]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from tfless.dtypes import DType
 from tfless.errors import InvalidArgumentError, InvalidTypeError
-from tfless.porting import recurrent, vocabulary
+from tfless.porting import recurrent, settings, vocabulary
 from tfless.porting.fitting import apply_rule
 from tfless.porting.inventory import Weight, take_inventory
 from tfless.porting.layers import KINDS, RECURRENT, SourceLayer, Target
@@ -29,15 +29,19 @@ def relayout(
     layout: str,
     kinds: Mapping[str, str] | None = None,
     values: TensorFile | None = None,
+    forget_bias: float | None = None,
+    notes: list[str] | None = None,
 ) -> dict[str, Derived]:
     """The weights among `kept` (keys, and what the edit calls them), by their new names.
 
     `kinds` has the user's patterns and kinds. `values` holds the tensors under `file`'s keys, if it does not.
+    What the user's model must get right is added to `notes`.
     """
     if layout not in tuple(BUILT_IN):
         raise InvalidArgumentError(f"layout is 'torch' or 'flax', not {layout!r}.")
     values = file if values is None else values
-    weights = [weight for weight in take_inventory(file).weights if weight.key in kept]
+    inventory = take_inventory(file)
+    weights = [weight for weight in inventory.weights if weight.key in kept]
     for weight in weights:
         if file.quantization(weight.key) and not values.spec(weight.key).dtype.is_floating:
             reason = "it is quantized. Add --dequantize (in Python, dequantize=True)."
@@ -50,7 +54,8 @@ def relayout(
     unheeded = set(said.values())
     tensors: dict[str, Derived] = {}
     doubtful: dict[str, list[str]] = {}
-    for layer in join_attention(list_layers(weights), even_flat=False):
+    cautions: dict[str, list[str]] = {}
+    for layer in join_attention(list_layers(weights, forget_bias), even_flat=False):
         try:
             choices = _choices(layer, layout, said.get(layer.stored_keys()[0]))
         except Misfit as misfit:
@@ -61,6 +66,8 @@ def relayout(
         if any(other != first for other in others):
             doubtful[layer.name] = list(choices)
             continue
+        for text in _cautions(layer, next(iter(choices)), first, layout):
+            cautions.setdefault(text, []).append(layer.name)
         for name, value in first.items():
             if name in tensors:
                 raise PortError(f"two weights would be called {name!r}. Try --names path.", path=file.path)
@@ -80,7 +87,21 @@ def relayout(
         )
     if not tensors:
         raise PortError("there are no weights to lay out.", path=file.path)
+    if notes is not None:
+        notes += [*inventory.notes, *(f"{some(names)}: {text}" for text, names in cautions.items())]
     return tensors
+
+
+def _cautions(layer: SourceLayer, kind: str, values: Mapping[str, Value], layout: str) -> Iterator[str]:
+    """Where the framework's own recurrent layer would not compute what the source's does."""
+    if kind not in RECURRENT:
+        return
+    if settings.assumes_forget_bias(layer, values):
+        yield f"{settings.FORGET_BIAS_ASSUMED}; for another, give --forget-bias (forget_bias=)."
+    for setting, name in settings.unusual_activations(layer).items():
+        yield f"the source has {setting}={name!r}, so the model's cell needs that too."
+    if (kind, layout) == ("gru", "flax") and "bias" in layer.readings[kind]:
+        yield "Flax's GRUCell has no dense_h.bias. Replace its dense_h by a Linear that has one."
 
 
 def _said_kinds(weights: list[Weight], kinds: Mapping[str, str]) -> dict[str, str]:

@@ -59,7 +59,9 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
     filled = {parameter.identity for pair in pairs for parameter in pair.target.parameters.values()}
     counters = {key for source in sources if source.is_optional for key in source.stored_keys()} - used
     averages = {weight: average for average, weight in file.roles.averages.items() if weight in used}
-    problems = [*_mismatches(found), *(it for pair in pairs for it in settings.conflicts(pair, framework))]
+    problems = list(_mismatches(found))
+    for pair in pairs:
+        problems += settings.conflicts(pair, framework, inventory.keras_generation)
     notes = [*inventory.notes, *settings.cautions(pairs, inventory.layers, framework)]
     if averages and not choices.use_ema:
         notes.append(
@@ -117,6 +119,12 @@ def _mismatches(found: Matching) -> Iterator[str]:
             unused.append(_outline(source))
     if unused:
         yield f"No layer of the model takes {_listed(unused)}. Use rename= to pair, or exclude= to drop."
+    vectors = [it for it in found.sources if it.name.endswith("/0") and list(it.readings) == ["plain"]]
+    if vectors and any("layer_norm" in target.rule.converters for target in found.targets):
+        yield (
+            f"The file only numbers weights such as {vectors[0].name}. If they are those of Keras's "
+            "LayerNormalization, add rename={'/0$': '/gamma', '/1$': '/beta'}."
+        )
     unfilled = [
         f"{parameter.name} {list(parameter.shape)}"
         for target in found.targets

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tfless.porting.layers import CONVOLUTIONS, NORMS, RECURRENT
+from tfless.porting.layers import CONVOLUTIONS, NORMS, RECURRENT, SourceLayer
 from tfless.porting.matching import Pair
 from tfless.porting.recurrent import FORGET_BIAS
-from tfless.porting.values import Shifted
+from tfless.porting.values import Shifted, Value
 from tfless.tensors.layers import Layer
 from tfless.tensors.units import some
 
@@ -17,9 +17,13 @@ from tfless.tensors.units import some
 _EPSILON_TOLERANCE = 2e-3
 _USUAL_ACTIVATIONS = {"activation": "tanh", "recurrent_activation": "sigmoid"}
 _DEFAULT_EPSILON = {"torch": 1e-5, "flax": 1e-6}
+FORGET_BIAS_ASSUMED = (
+    f"the source does not record the cell's forget_bias. TensorFlow's default, {FORGET_BIAS:g}, was added to "
+    "the bias"
+)
 
 
-def conflicts(pair: Pair, framework: str) -> Iterator[str]:
+def conflicts(pair: Pair, framework: str, keras_generation: int | None) -> Iterator[str]:
     """The settings that the source records and the model contradicts, each with what to write."""
     source, target = pair.source, pair.target
     where = f"{target.name or 'the model'} ({type(target.module).__name__})"
@@ -30,18 +34,23 @@ def conflicts(pair: Pair, framework: str) -> Iterator[str]:
         if recorded in (None, [], ()) or not hasattr(target.module, attribute):
             continue
         actual = getattr(target.module, attribute)
-        if not _agree(setting, recorded, actual):
+        if recorded == "hard_sigmoid" and keras_generation in (1, 2) and callable(actual):
+            if not math.isclose(actual(1.0), 0.7, rel_tol=1e-4):
+                yield (
+                    f"{where} has {attribute}={_shown(actual)}, but the source's {source.name} has Keras 2's "
+                    f"hard_sigmoid, of slope 0.2. Write {attribute}=lambda x: nnx.hard_sigmoid(1.2 * x)."
+                )
+        elif not _agree(setting, recorded, actual):
             yield (
                 f"{where} has {attribute}={_shown(actual)}, but the source's {source.name} has "
                 f"{setting}={_shown(recorded)}. Write {attribute}={_as_code(recorded, attribute)}."
             )
     if pair.fit.kind in RECURRENT:
-        for setting, usual in _USUAL_ACTIVATIONS.items():
-            recorded = source.config.get(setting, usual)
-            if recorded != usual and setting not in target.rule.settings:
+        for setting, recorded in unusual_activations(source).items():
+            if setting not in target.rule.settings:
                 yield (
                     f"{where} has no exact equivalent of the source's {source.name}, which has "
-                    f"{setting}={recorded!r}: it always uses {usual}."
+                    f"{setting}={recorded!r}: it always uses {_USUAL_ACTIVATIONS[setting]}."
                 )
     if pair.fit.spare_biases and not (framework == "flax" and pair.fit.kind in RECURRENT):
         argument = "bias" if framework == "torch" else "use_bias"
@@ -78,7 +87,7 @@ def cautions(pairs: Sequence[Pair], layers: Sequence[Layer], framework: str) -> 
     advice: dict[str, list[str]] = {}
     for pair in pairs:
         for text in _layer_cautions(pair, framework):
-            advice.setdefault(text, []).append(pair.target.name)
+            advice.setdefault(text, []).append(pair.target.name or "the model")
     for text, names in advice.items():
         yield f"{some(names)}: {text}"
     if framework == "torch":
@@ -100,16 +109,23 @@ def _layer_cautions(pair: Pair, framework: str) -> Iterator[str]:
                 f"the source does not record epsilon, and the model has {epsilon:g}. "
                 "Keras's and slim's default is 1e-3; BERT's is 1e-12."
             )
-    steps = (step for value in pair.fit.values.values() for step in value.walk())
-    if kind == "lstm" and "forget_bias" not in config and any(isinstance(it, Shifted) for it in steps):
-        yield (
-            f"the source does not record the cell's forget_bias. TensorFlow's default, {FORGET_BIAS:g}, was "
-            "added to the bias; for another, pass forget_bias=."
-        )
+    if assumes_forget_bias(pair.source, pair.fit.values):
+        yield f"{FORGET_BIAS_ASSUMED}; for another, pass forget_bias=."
     if config.get("merge_mode", "concat") != "concat":
         yield f"the source has merge_mode={config['merge_mode']!r}, so merge the two directions that way."
     if config.get("go_backwards") and not pair.source.direction:
         yield "the source has go_backwards=True, so reverse the input in time."
+
+
+def assumes_forget_bias(source: SourceLayer, values: Mapping[str, Value]) -> bool:
+    steps = (step for value in values.values() for step in value.walk())
+    return "forget_bias" not in source.config and any(isinstance(step, Shifted) for step in steps)
+
+
+def unusual_activations(source: SourceLayer) -> dict[str, Any]:
+    """Those of a recurrent layer that PyTorch's and Flax's cells do not use by default."""
+    recorded = {setting: source.config.get(setting, usual) for setting, usual in _USUAL_ACTIVATIONS.items()}
+    return {setting: name for setting, name in recorded.items() if name != _USUAL_ACTIVATIONS[setting]}
 
 
 def _torch_padding(pair: Pair) -> Iterator[str]:

@@ -17,6 +17,7 @@ from tfless.porting.vocabulary import LEAVES
 _NORM_WEIGHTS = ("gamma", "beta", "moving_mean", "moving_variance")
 _BERT_OUTPUT = re.compile(r"(?<=attention/)output/dense$")
 _PEEPHOLES = re.compile(r"[wW]_[fioFIO]_diag")
+_KERAS_1_GATE = re.compile(r"U_[iz]")
 _WRAPPED = {"Bidirectional": "layer", "TimeDistributed": "layer", "RNN": "cell"}
 # From Lite's axes to Keras's.
 _LITE_AXES = {"FULLY_CONNECTED": (1, 0), "CONV_2D": (1, 2, 3, 0), "TRANSPOSE_CONV": (1, 2, 0, 3)}
@@ -41,7 +42,7 @@ def list_layers(weights: Sequence[Weight], forget_bias: float | None = None) -> 
     layers = []
     for group in _groups(weights):
         if forget_bias is not None:
-            group.config["forget_bias"] = forget_bias
+            group.config.setdefault("forget_bias", forget_bias)
         specs = {weight.key: weight.spec for weight in group.members.values()}
         for layer in _layers_of(group):
             layer.obstacle = layer.obstacle or _obstacle(group)
@@ -137,27 +138,25 @@ def _obstacle(group: _Group) -> str:
     is_unknown_op = is_unknown_op or (group.is_lite and group.kind in ("LSTM", "RNN"))  # Keras's names too.
     if vocabulary.has_no_equivalent(group.kind) or is_unknown_op:
         return f"PyTorch and Flax have no layer that takes the weights of {group.kind}"
-    if config.get("dim_ordering") == "th":
-        return "its kernel was written for Theano, whose convolutions are flipped"
+    if config.get("dim_ordering") == "th" or any(weight.may_be_flipped for weight in group.members.values()):
+        return (
+            "it is from Keras 1 or Theano, whose kernels may be flipped. Load and save the model in Keras 2"
+        )
+    if any(map(_KERAS_1_GATE.fullmatch, group.members)) and group.kind in ("LSTM", "GRU"):
+        return "it is from Keras 1, which kept each gate apart. Load and save the model in Keras 2"
+    if config.get("clips"):
+        return "it is an LSTM with cell_clip, which PyTorch and Flax do not have"
     if config.get("rms_scaling"):
         return "rms_scaling=True is neither a layer norm nor an RMS norm"
     if vocabulary.TF1_GRU.search(next(iter(group.members.values())).key):
         return recurrent.RESET_BEFORE
     if any(map(_PEEPHOLES.fullmatch, group.members)):
         return "it is an LSTM with peepholes, which PyTorch and Flax do not have"
-    if group.kind == "EinsumDense" and not _is_matrix_product(str(config.get("equation", "ab,bc->ac"))):
+    if group.kind == "EinsumDense" and not vocabulary.is_matrix_product(
+        str(config.get("equation", "ab,bc->ac"))
+    ):
         return f"its equation, {config['equation']}, is not a dense layer's"
     return ""
-
-
-def _is_matrix_product(equation: str) -> bool:
-    """Whether the kernel's first axes are the input's last, and its other axes take their place."""
-    inputs, _, rest = equation.partition(",")
-    kernel, _, outputs = rest.partition("->")
-    summed = "".join(axis for axis in kernel if axis not in outputs)
-    if not kernel.startswith(summed) or not inputs.endswith(summed):
-        return False
-    return outputs == inputs.removesuffix(summed) + kernel.removeprefix(summed)
 
 
 def _layers_of(group: _Group) -> Iterator[SourceLayer]:
@@ -276,7 +275,9 @@ def _kernel_readings(weights: Weights, leaf: str, group: _Group) -> dict[str, We
     bias = weights.get("bias")
     if kernel.ndim == 2 and bias is None and leaf != "kernel":
         readings["embedding"] = {"embeddings": kernel}
-    if group.kind == "EinsumDense" or (kernel.ndim == 3 and _may_be_einsum(group.scopes[0], kernel, bias)):
+    is_dense = group.kind == "EinsumDense" or member.kind == "dense"
+    may_be_dense = member.shared_scope or _may_be_einsum(group.scopes[0], kernel, bias)
+    if is_dense or (kernel.ndim == 3 and may_be_dense):
         readings["dense"] = weights
     return readings | as_lstm
 

@@ -76,6 +76,16 @@ def has_no_equivalent(name: str) -> bool:
     return bool(_NO_EQUIVALENT.fullmatch(name))
 
 
+def is_matrix_product(equation: str) -> bool:
+    """Whether the kernel's first axes are the input's last, and its other axes take their place."""
+    inputs, _, rest = equation.partition(",")
+    kernel, _, outputs = rest.partition("->")
+    summed = "".join(axis for axis in kernel if axis not in outputs)
+    if not kernel.startswith(summed) or not inputs.endswith(summed):
+        return False
+    return outputs == inputs.removesuffix(summed) + kernel.removeprefix(summed)
+
+
 def split_affix(leaf: str) -> Affixed | None:
     """`conv1_w` is the kernel of `conv1`, and `b2` is the bias of `2`."""
     match = _AFFIXED.fullmatch(leaf)
