@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
-from tfless.dtypes import VARIANT, DType
+from tfless.dtypes import DType
 from tfless.errors import AlreadyExistsError, DataLossError, Error, InvalidArgumentError
 from tfless.formats.base import Job, WriteOptions, Writer
 from tfless.formats.checkpoint import state
+from tfless.formats.checkpoint.entry_writer import build_entries
 from tfless.formats.checkpoint.files import (
     V2_SUFFIX,
     at_prefix,
@@ -25,21 +25,18 @@ from tfless.formats.checkpoint.keys import GRAPH_KEY, VARIABLE_SUFFIX
 from tfless.formats.checkpoint.opening import open_checkpoint
 from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
 from tfless.formats.checkpoint.strings import encode_string_batches, encode_strings, encode_variants
-from tfless.formats.checkpoint.table import mask
 from tfless.formats.checkpoint.table_writer import build_table
 from tfless.formats.stored_bytes import encoded, stored_bytes
 from tfless.proto.schema import message_class
 from tfless.proto.variant import Variant
-from tfless.proto.wire import varint
 from tfless.storage.location import Location
 from tfless.storage.publish import Publication
 from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.crc import combine, crc32c
 from tfless.tensors.file import TensorFile
-from tfless.tensors.pieces import Array, Region, Spec
+from tfless.tensors.pieces import Array, Region
 
 MAX_SHARDS = 99_999  # File names have five digits.
-_CRC_FIELD = struct.Struct("<BI").pack
 
 Entry = tuple[bytes, bytes]
 
@@ -208,18 +205,21 @@ def _write_shard(
 ) -> tuple[list[Entry], PendingChecks]:
     number, names, location = shard
     job = Job(file, names, PendingChecks(), progress)
-    sums: dict[str, tuple[int, int]] = {}
+    sizes: dict[str, int] = {}
+    crcs: dict[str, int] = {}
     # Not exclusive: the name is ours alone, and a cluster runs a task again when its worker dies.
     with location.create(exclusive=False) as sink:
         for parts, chunks in encoded(job, _encode, _encode_in_parts):
             for (name, region), (data, crc) in zip(parts, chunks, strict=True):
-                if region is not None and name in sums:
-                    size, before = sums[name]
-                    sums[name] = size + len(data), combine(before, crc, len(data))
+                if region is not None and name in sizes:
+                    sizes[name] += len(data)
+                    crcs[name] = combine(crcs[name], crc, len(data))
                 else:
-                    sums[name] = len(data), crc
+                    sizes[name], crcs[name] = len(data), crc
             sink.writelines([data for data, _ in chunks])
-    return list(_entries(file, number, sums)), job.checks
+    written = list(sizes)
+    entries = build_entries(number, file.specs_of(written), list(sizes.values()), list(crcs.values()))
+    return list(zip(map(to_key, written), entries, strict=True)), job.checks
 
 
 def _encode(array: Array) -> tuple[bytes | memoryview, int]:
@@ -234,27 +234,3 @@ def _encode(array: Array) -> tuple[bytes | memoryview, int]:
 def _encode_in_parts(arrays: Iterator[Array]) -> tuple[bytes, int]:
     parts, crc = encode_string_batches(array.ravel().tolist() for array in arrays)
     return b"".join(parts), crc
-
-
-def _entries(file: TensorFile, shard: int, sums: dict[str, tuple[int, int]]) -> Iterator[Entry]:
-    """BundleEntryProtos, put together from cached parts: building each message takes four times as long."""
-    offset = 0
-    for name, (size, crc) in sums.items():
-        spec = file.spec(name)
-        if spec.dtype is VARIANT and 0 in spec.shape:
-            size = crc = 0  # An empty array looked like strings, whose 4 bytes stay in the file unused.
-        before, after = _entry_parts(spec, shard, size)
-        stored_crc = mask(crc)
-        entry = before + (b"\x20" + varint(offset) if offset else b"") + after
-        yield (to_key(name), entry + _CRC_FIELD(0x35, stored_crc) if stored_crc else entry)
-        offset += sums[name][0]
-
-
-@lru_cache(maxsize=1024)
-def _entry_parts(spec: Spec, shard: int, size: int) -> tuple[bytes, bytes]:
-    """The fields before the offset, and those between it and the CRC."""
-    entry = message_class("checkpoint", "BundleEntryProto")
-    shape = {"dim": [{"size": length} for length in spec.shape]}
-    before = entry(dtype=spec.dtype.enum, shape=shape, shard_id=shard)
-    before.shape.SetInParent()
-    return before.SerializeToString(), entry(size=size).SerializeToString()
