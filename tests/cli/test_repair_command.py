@@ -23,3 +23,13 @@ def test_nothing_is_written_if_anything_remains(cli, tmp_path):
     assert {problem["kind"] for problem in cli(*command, "--json").json["problems"]} == {"kernel"}
     assert list(tmp_path.iterdir()) == []
     assert cli(*command, "--leave", "kernel").status == 0
+
+
+def test_a_saved_model_is_not_copied_without_its_variables(cli, tmp_path):
+    refused = cli("repair", GRAPHS / "newest/saved_model.pb", tmp_path / "saved_model.pb", "--tf", "2.4")
+    assert refused.status == 2 and "Name a folder" in refused.err
+    assert not list(tmp_path.iterdir())
+    assert cli("repair", GRAPHS / "newest", tmp_path / "copy").status == 0
+    in_place = tmp_path / "copy/saved_model.pb"
+    assert cli("repair", in_place, in_place, "--tf", "2.4", "--force").status == 0
+    assert cli("check", tmp_path / "copy", "--tf", "2.4").status == 0

@@ -67,10 +67,16 @@ def newer_ops(module):
     return serve
 
 
+def custom_gradient(module):
+    module.w = tf.Variable(noise(3, 3))
+    return lambda x: tf.nn.silu(x @ module.w)  # Its gradient captures the product.
+
+
 def make_for_old_releases(root):
     import tf_keras
 
-    for build in (stateless_case, case_that_only_writes, growing_list, array_defaults, newer_ops):
+    builds = (stateless_case, case_that_only_writes, growing_list, array_defaults, newer_ops, custom_gradient)
+    for build in builds:
         module = tf.Module()
         module.serve = tf.function(build(module), input_signature=[FLOATS])
         tf.saved_model.save(module, os.path.join(root, build.__name__, "export"), module.serve)

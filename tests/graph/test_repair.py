@@ -44,6 +44,30 @@ def test_only_what_is_needed_is_changed():
     ]
 
 
+@pytest.mark.parametrize("is_gradient", [True, False])
+def test_a_captured_tensor_goes_only_with_its_gradient(is_gradient):
+    def capture(meta):
+        objects = meta.object_graph_def
+        trace = objects.concrete_functions["slope"]
+        trace.canonicalized_input_signature.none_value.SetInParent()
+        trace.output_signature.none_value.SetInParent()
+        trace.bound_inputs.append(len(objects.nodes))
+        objects.nodes.add().captured_tensor.name = "x:0"
+        meta.graph_def.library.function.add().signature.name = "slope"
+        if is_gradient:
+            meta.graph_def.library.registered_gradients.add(
+                gradient_func="slope", registered_op_type="Custom"
+            )
+
+    model = graph.load(GRAPHS / "tf2").edited(capture)
+    assert [problem.repairable for problem in graph.check(model, "2.4")] == [is_gradient]
+    if is_gradient:
+        repaired = graph.repair(model, "2.4")
+        assert [change.exact for change in repaired.changes] == [False]
+        assert "slope" not in repaired.meta_graph.object_graph_def.concrete_functions
+        assert not repaired.meta_graph.graph_def.library.registered_gradients
+
+
 def test_the_original_is_left_alone():
     model = graph.load(GRAPHS / "newest")
     before = model.to_message()

@@ -7,8 +7,11 @@ import argparse
 from tfless.cli import options
 from tfless.cli.check import add_loader_argument, problems_as_json
 from tfless.cli.output import FINDING, FINE, note, say, say_json
+from tfless.errors import InvalidArgumentError
 from tfless.graph.release.problems import KINDS
 from tfless.graph.rewrite.repair import NotRepairableError, Repaired, repair
+from tfless.graph.saving import names_a_file
+from tfless.storage.location import Location
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             note(f"{error}\nNothing was written.")
         return FINDING
+    _require_room_for_variables(model, target)
     model.save(target, overwrite=args.force)
     if args.json:
         say_json({"ok": True, "path": str(target), "release": model.release, "changes": _changes(model)})
@@ -51,6 +55,17 @@ def run(args: argparse.Namespace) -> int:
     if model.kind == "MetaGraph":
         note("a MetaGraph holds no values, so restore them from the checkpoint as before.")
     return FINE
+
+
+def _require_room_for_variables(model: Repaired, target: Location) -> None:
+    """`save` gives a file's name the graph alone, which loads only in the model's own folder."""
+    if model.folder is None or not names_a_file(target):
+        return
+    if target.parent.canonical() != model.folder.canonical():
+        raise InvalidArgumentError(
+            "a SavedModel's copy is a folder, with its variables and assets. Name a folder, not a file.",
+            path=str(target),
+        )
 
 
 def _changes(model: Repaired) -> list[dict[str, object]]:

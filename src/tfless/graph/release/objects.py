@@ -153,7 +153,7 @@ def _type_spec_faults(number: int, name: str) -> Iterator[_Fault]:
 def _kind_faults(objects: Message) -> Iterator[_Fault]:
     if any(saved.HasField("captured_tensor") for saved in objects.nodes):
         message = f"a saved custom gradient captures a tensor, which needs {FIRST_WITH_CAPTURED_TENSORS}."
-        yield Problem("object", message), before(FIRST_WITH_CAPTURED_TENSORS)
+        yield Problem("object", message, attr="captured_tensor"), before(FIRST_WITH_CAPTURED_TENSORS)
     if untyped_save_functions(objects):
         message = "the loader cannot call a mutable table's save function, which has no input signature."
         yield Problem("save-function", message), NEED_TYPED_SAVE_FUNCTIONS

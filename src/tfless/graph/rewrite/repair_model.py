@@ -122,6 +122,35 @@ def type_save_functions(target: Target) -> None:
         spec.input_signature.tuple_value.values.add(tensor_spec_value={"dtype": "DT_STRING", "shape": {}})
 
 
+def can_drop_gradients(target: Target) -> bool:
+    """Whether it is only gradients that take the captured tensors."""
+    meta = target.model.meta_graph
+    gradients = {each.gradient_func for each in meta.graph_def.library.registered_gradients}
+    return _capturing_functions(meta.object_graph_def) <= gradients
+
+
+def drop_gradients(target: Target) -> None:
+    """Nodes still name their gradients, so asking for one is an error and not another derivative."""
+    meta = target.model.meta_graph
+    objects, registered = meta.object_graph_def, meta.graph_def.library.registered_gradients
+    dropped = _capturing_functions(objects)
+    for name in dropped:
+        del objects.concrete_functions[name]
+    for position in reversed(range(len(registered))):
+        if registered[position].gradient_func in dropped:
+            del registered[position]
+    for saved in objects.nodes:
+        if saved.HasField("captured_tensor"):
+            saved.Clear()
+            saved.user_object.identifier = _PLAIN_OBJECT
+
+
+def _capturing_functions(objects: Message) -> set[str]:
+    tensors = {number for number, saved in enumerate(objects.nodes) if saved.HasField("captured_tensor")}
+    traces = objects.concrete_functions
+    return {name for name in traces if not tensors.isdisjoint(traces[name].bound_inputs)}
+
+
 def can_list_defaults(target: Target) -> bool:
     for _, tensor in _array_defaults(target):
         try:

@@ -182,6 +182,14 @@ RULES = (
         whole.can_drop_optimizers,
         exact=False,
     ),
+    Rule(
+        "removed the custom gradients that capture tensors",
+        ("object",),
+        whole.drop_gradients,
+        whole.can_drop_gradients,
+        attr="captured_tensor",
+        exact=False,
+    ),
     Rule("removed {op}, whose result nothing uses", _OP, whole.drop_dead_nodes, whole.is_dead),
     Rule(
         "removed the functions that nothing uses",
