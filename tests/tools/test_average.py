@@ -86,6 +86,7 @@ def run(tmp_path):
         (lambda run: run, 2, 10.5),
         (lambda run: [run / "ckpt-*"], 3, 10),
         (lambda run: sorted(run.glob("ckpt-*.index")), 2, 10.5),
+        (lambda run: sorted(run.glob("ckpt-*.index")), None, 9.5),
         (lambda run: [run / "ckpt-8", run], None, 9.5),
     ],
 )
@@ -93,6 +94,32 @@ def test_each_checkpoint_counts_once(run, tmp_path, sources, last, mean):
     result = tfless.average(sources(run), tmp_path / "mean", last=last)
     assert tfless.load(tmp_path / "mean") == {"w": mean, "global_step": 11, "size": 5}
     assert (result.sources[-1], result.differing) == (str(run / "ckpt-11"), ["global_step"])
+
+
+@pytest.mark.parametrize(
+    ("layout", "pattern"),
+    [
+        ("step_{step}/model", "step_*"),
+        ("step_{step}/model", "*/model"),
+        ("runs/{step}/best/model", "*/*/best"),
+        ("loss{loss:.3f}-epoch{step}.npz", "loss*"),
+        ("weights.{step:02}-{loss:.3f}.npz", "*.npz"),
+    ],
+)
+def test_the_latest_are_found_wherever_the_step_is_written(tmp_path, layout, pattern):
+    for step in (8, 9, 10):
+        tfless.save(tmp_path / "run" / layout.format(step=step, loss=1 / step), {"w": float(step)})
+    from_shell = sorted(tmp_path.glob(f"run/{pattern}".replace("/model", "/model.index")))
+    for sources in (tmp_path / "run" / pattern, from_shell):
+        tfless.average(sources, tmp_path / "mean", last=2, overwrite=True)
+        assert tfless.load(tmp_path / "mean") == {"w": 9.5}
+
+
+def test_a_state_file_that_lags_is_named_as_the_cause(run, tmp_path):
+    (run / "checkpoint").write_text('model_checkpoint_path: "ckpt-8"')
+    for last in (None, 2):
+        with pytest.raises(errors.InvalidArgumentError, match=r"ends with .*ckpt-8: .*ckpt-11"):
+            tfless.average(run, tmp_path / "mean", last=last)
 
 
 def test_the_command_says_what_it_did(run, tmp_path, cli):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from tfless import locate
 from tfless.api import Openable
-from tfless.errors import InvalidArgumentError, InvalidTypeError
+from tfless.errors import InvalidArgumentError, InvalidTypeError, MissingFileError
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions, as_location
 from tfless.tensors.units import counted, some
@@ -17,6 +19,7 @@ from tfless.tensors.units import counted, some
 Source = Location | Mapping[str, Any]
 
 _NUMBER = re.compile(r"[0-9]+")
+_FRACTION = re.compile(r"[0-9]+\.[0-9]+")
 
 
 class Chosen(NamedTuple):
@@ -41,22 +44,26 @@ def choose_sources(
             chosen.sources.append(source)
         elif series := _series(source, len(typed) == 1 or bool(last), target, storage_options, chosen.notes):
             has_series = True
-            chosen.sources.extend(_latest(series, last, str(as_location(source, storage_options))))
+            path = str(as_location(source, storage_options))
+            chosen.sources.extend(_latest(_by_step([*series]), last, path, chosen.notes))
         else:
             chosen.sources.append(locate.find(source, storage_options).found.location)
 
     distinct = list({_identity(source): source for source in chosen.sources}.values())
     cuts_the_list = last is not None and not has_series
-    if len(distinct) < len(chosen.sources) or cuts_the_list:
+    if len(distinct) < len(chosen.sources) or cuts_the_list or _is_alphabetical(typed):
         distinct = _by_step(distinct)  # A shell names each file, and puts step 10 before step 9.
     if cuts_the_list:
-        distinct = _latest(distinct, last, None)
+        distinct = _latest(distinct, last, None, chosen.notes)
     if not distinct:
         raise InvalidArgumentError("there is nothing to average.")
     if len(distinct) == 1:
-        raise InvalidArgumentError(
+        reason = (
             "it is the only source, and an average needs two or more. Name them, or give a folder or a "
-            "quoted pattern such as 'run/ckpt-*'. To copy one, use `convert`.",
+            "quoted pattern such as 'run/ckpt-*'. To copy one, use `convert`."
+        )
+        raise InvalidArgumentError(
+            " ".join([reason, *chosen.notes]),
             path=str(getattr(distinct[0], "path", "") if isinstance(distinct[0], Mapping) else distinct[0]),
         )
     return Chosen(distinct, chosen.notes)
@@ -67,19 +74,56 @@ def _series(
 ) -> list[Location]:
     """The checkpoints that a path stands for, oldest first; none if it is just one model's."""
     location = as_location(path, storage_options)
-    is_pattern = "*" in location.name or "?" in location.name
+    is_pattern = _has_wildcard(location.name)
+    if _has_wildcard(str(location.parent)) and not location.parent.is_dir():
+        return _in_folders(location)
     if not is_pattern and not opens_folders:
         return []
-    found = locate.find_all(path, storage_options)
+    try:
+        found = locate.find_all(path, storage_options)
+    except MissingFileError:
+        if folders := _folders(location):
+            return [locate.find(folder).found.location for folder in folders]
+        raise
     if len(found) < 2:
         return []
     # An earlier average that is about to be replaced.
-    series = [model for model in found if model.canonical() != target.canonical() or _steps(model)]
+    series = [
+        model for model in found if model.canonical() != target.canonical() or _NUMBER.search(model.name)
+    ]
     if not is_pattern:
         series = _current_run(series, path, storage_options)
     if others := [str(model) for model in found if model not in series]:
-        notes.append(f"Left out what is not part of the run: {some(others)}.")
+        notes.append(f"Left out what is not part of the run that ends with {series[-1]}: {some(others)}.")
     return series
+
+
+def _has_wildcard(text: str) -> bool:
+    return "*" in text or "?" in text
+
+
+def _folders(pattern: Location) -> list[Location]:
+    """The folders that fit a path with wildcards at any level. As in a shell, hidden ones do not."""
+    if pattern.is_dir():
+        return [pattern]
+    if not _has_wildcard(str(pattern)):
+        return []
+    fitting = []
+    for parent in _folders(pattern.parent):
+        names = [name for name in parent.children() if not name.startswith(".")]
+        fitting += [parent / name for name in names if fnmatchcase(name, pattern.name)]
+    return [folder for folder in fitting if folder.is_dir()]
+
+
+def _in_folders(pattern: Location) -> list[Location]:
+    """What a pattern such as runs/*/ckpt-5 fits. A folder that it fits means its latest checkpoint."""
+    if folders := _folders(pattern):
+        return [locate.find(folder).found.location for folder in folders]
+    found = []
+    for folder in _folders(pattern.parent):
+        with suppress(MissingFileError):
+            found += locate.find_all(folder / pattern.name)
+    return found
 
 
 def _current_run(found: list[Location], path: PathLike, storage_options: StorageOptions) -> list[Location]:
@@ -97,12 +141,14 @@ def _current_run(found: list[Location], path: PathLike, storage_options: Storage
     return [model for model in found if _stem(model) == _stem(latest) and _steps(model) <= _steps(latest)]
 
 
-def _latest(series: list[Any], last: int | None, path: str | None) -> list[Any]:
+def _latest(series: list[Any], last: int | None, path: str | None, notes: list[str]) -> list[Any]:
     if last is None:
         return series
     if len(series) < last:
-        reason = f"the last {last} were asked for, but there are only {counted(len(series), 'checkpoint')}."
-        raise InvalidArgumentError(reason, path=path)
+        reason = (
+            f"the last {last} were asked for, but tfless finds only {counted(len(series), 'checkpoint')}."
+        )
+        raise InvalidArgumentError(" ".join([reason, *notes]), path=path)
     return series[-last:]
 
 
@@ -113,11 +159,26 @@ def _identity(source: Source) -> object:
 
 def _stem(model: Location) -> tuple[str, ...]:
     """What the checkpoints of one run have in common."""
-    return model.parent.canonical(), *_NUMBER.split(model.name)
+    return tuple(_NUMBER.split(_spelling(model)))
 
 
 def _steps(model: Location) -> list[int]:
-    return list(map(int, _NUMBER.findall(model.name)))
+    """Whole numbers count first: in loss0.25-epoch3, the fraction says nothing of the order."""
+    path = _spelling(model)
+    return list(map(int, _NUMBER.findall(_FRACTION.sub("", path)) + _NUMBER.findall(path)))
+
+
+def _spelling(model: Location) -> str:
+    """The step may be in a folder's name. A link counts by its own name."""
+    return f"{model.parent.canonical()}/{model.name}"
+
+
+def _is_alphabetical(typed: list[Any]) -> bool:
+    """Whether these may be a shell's expansion of a pattern."""
+    if any(isinstance(source, Mapping) for source in typed):
+        return False
+    paths = list(map(str, typed))
+    return paths == sorted(paths)
 
 
 def _by_step(sources: list[Source]) -> list[Source]:
