@@ -146,6 +146,7 @@ def tf2(tmp_path_factory):
             model = build(library)
             model.compile(library.optimizers.Adam(0.1, use_ema=True), "mse", metrics=["mae"])
             model.fit(x, y, verbose=0)
+            model.train_on_batch(x, y)  # `fit` ends by giving the weights their averages.
             (model.save if library is tf_keras else model.export)(name)
             tfless.convert(name, name + ".npz", names="variable", include="^(\\\\w/)?proj/kernel$")
             np.savez(name + "-new.npz", **{it: array * 0 for it, array in np.load(name + ".npz").items()})
@@ -157,8 +158,12 @@ def tf2(tmp_path_factory):
             answer[name] = found.numpy().tolist(), model(x).numpy().tolist()
             if library is tf_keras:
                 tfless.convert(name, "slim/model", drop_optimizer=True, use_ema=True)
+                tfless.convert(name, "served", use_ema=True, saved_model=True)
+                served = tf.saved_model.load("served").signatures["serving_default"]
+                answer["served"] = [it.numpy().tolist() for it in served(tf.constant(x)).values()]
                 fresh = build(library)
                 tf.train.Checkpoint(fresh).read("slim/model").expect_partial().assert_existing_objects_matched()
+                answer["served"].append(fresh(x).numpy().tolist())
 
         model = build(tf_keras)
         optimizer = tf_keras.optimizers.Adam(0.01, use_ema=True)
@@ -228,7 +233,7 @@ def tf2(tmp_path_factory):
             model.compile("sgd", "mse")
             model.train_on_batch(x, y)
             model.tracker = library.metrics.Mean()
-            tf.train.Checkpoint(model=model).write(name + "/model")
+            tf.train.Checkpoint(model=model, auc=tf_keras.metrics.AUC()).write(name + "/model")
 
         for name, order in (("table-1", 1), ("table-2", -1)):
             table = tf.lookup.experimental.DenseHashTable(tf.string, tf.float32, 0.0, "", "-", 64)
@@ -269,6 +274,10 @@ def test_averages_in_another_order_than_the_models_find_their_weights(tf2, name)
 
 def test_a_new_value_reaches_its_own_average_whatever_their_order(tf2):
     assert tf2[1]["sevens"] == [True, False, False, False, False]
+
+
+def test_a_saved_model_serves_its_averages(tf2):
+    np.testing.assert_allclose(*tf2[1]["served"], rtol=1e-5)
 
 
 def test_adafactors_unused_slots_are_dropped(tf2, tmp_path):

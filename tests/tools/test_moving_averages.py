@@ -105,6 +105,11 @@ def test_a_repeated_variable_name_is_found_by_filters():
     assert all(same(view[name], expected[name.partition("@")[2]]) for name in names)
 
 
+def test_diff_finds_a_repeated_variable_name_too(cli):
+    towers = TRAINING / "towers"
+    assert cli("diff", towers, towers, "--names", "variable", "--include", "^proj/kernel$").status == 0
+
+
 def test_an_added_files_averages_are_swapped_or_refused_too(without_meta):
     first = {"w": np.zeros(1), "w/EMA": np.ones(1), "w/slow": np.full(1, 2.0)}
     with pytest.raises(errors.InvalidArgumentError, match="table/slow"):

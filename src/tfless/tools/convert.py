@@ -97,6 +97,9 @@ def convert(
             original = (view.draft.before_layout or view.draft).source.provenance().original
             model = original.location or original.path
             view.draft.restores_by_key = not rename
+            for average, weight in view.draft.used_averages.items():  # The graph still has them.
+                if weight in view.draft.tensors:
+                    view.draft.needed_to_restore[average] = view.draft.tensors[weight]
         saved = save(
             destination,
             view,

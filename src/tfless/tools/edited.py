@@ -37,6 +37,7 @@ class Draft:
     added_from: dict[str, Input] = field(default_factory=dict)
     restores_by_key: bool = False  # Whether the names only served to find the tensors.
     needed_to_restore: dict[str, Derived] = field(default_factory=dict)  # Dropped from exports only.
+    used_averages: dict[str, str] = field(default_factory=dict)  # Swapped in and dropped; and their weights.
     opened: list[TensorFile] = field(default_factory=list)  # To close with the view.
     before_layout: Draft | None = None  # If there is one, `source` was computed from it.
 

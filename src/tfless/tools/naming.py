@@ -83,7 +83,7 @@ def matching(file: TensorFile, names: Mapping[str, str], pattern: re.Pattern[str
     """The keys whose names match, of which there must be one. A repeated variable name matches alone too."""
     keys = []
     for key, name in names.items():
-        is_repeated = _PATH_MARK in name and name != key
+        is_repeated = _PATH_MARK in name and name not in file
         if pattern.search(name) or (is_repeated and pattern.search(name.partition(_PATH_MARK)[0])):
             keys.append(key)
     if not keys:

@@ -53,7 +53,6 @@ def use_averages(draft: Draft, ema_names: Sequence[str], filtered_out: Collectio
     if not copies:
         raise _no_averages(draft)
 
-    used = []
     for weight, averages in copies.items():
         chosen = _choose(file, weight, averages, named, filtered_out)
         if file.spec(chosen[0]).shape != file.spec(weight).shape:
@@ -61,8 +60,8 @@ def use_averages(draft: Draft, ema_names: Sequence[str], filtered_out: Collectio
             raise InvalidArgumentError(reason, path=file.path, tensor=weight)
         draft.tensors[weight] = borrowed(file, chosen[0])
         draft.how[weight].append(f"values of {chosen[0]}")
-        used += chosen
-    draft.drop(used)
+        draft.used_averages.update(dict.fromkeys(chosen, weight))
+    draft.drop(draft.used_averages)
 
 
 def _no_averages(draft: Draft) -> InvalidArgumentError:

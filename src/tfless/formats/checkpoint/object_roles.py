@@ -15,6 +15,7 @@ from tfless.tensors.pieces import Shape, Spec
 from tfless.tensors.roles import Roles
 
 _KERAS_2_AVERAGE = "/average/"  # Its variable name is [SCOPE/]average/WEIGHT.
+_CONFUSION_COUNTS = {"true_positives", "true_negatives", "false_positives", "false_negatives"}
 
 
 class _Namesake(NamedTuple):
@@ -89,6 +90,8 @@ class _Classifier:
                 lists.add(own["metrics"])
             elif own.keys() >= {"keras_api", "total", "count"} and "trainable_variables" not in own:
                 metrics.add(node)  # A Mean in a Keras 2 SavedModel. A layer would list what it trains.
+            elif len(own) > 1 and own.keys() <= _CONFUSION_COUNTS:
+                metrics.add(node)  # Precision, AUC and their kin in Keras 2, wherever they hang.
             elif "train_function" in own:  # A compiled Keras 2 model, which may have a Mean of its own.
                 metrics.update(
                     child for child in own.values() if children[child].keys() == {"total", "count"}
