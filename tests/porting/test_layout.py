@@ -113,6 +113,11 @@ def test_optimizer_state_is_left_out():
     assert names == {"weight", "bias", "running_mean", "running_var"}
 
 
+def test_a_lite_op_with_no_equivalent_is_named():
+    with pytest.raises(PortError, match=r"the weights of \w*LSTM"):
+        laid_out(DATA / "lite/lstm.tflite")
+
+
 def test_no_framework_is_imported():
     script = "import sys, tfless; tfless.edit(sys.argv[1], layout='flax'); print(*sys.modules)"
     done = run_python("-c", script, DATA / "checkpoints/keras", check=True)

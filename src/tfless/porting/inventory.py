@@ -80,7 +80,7 @@ def take_inventory(file: TensorFile) -> Inventory:
     keras_model = _keras_model(original)
     flipped = _theano_keys(keras_model) if keras_model else set()
     for weight in weights:
-        weight.is_lite = original.format == _LITE
+        weight.is_lite = original.format.startswith(_LITE)
         weight.may_be_flipped = original_keys.get(weight.key) in flipped
     recorded = {key for layer in layers for key in layer.weights.values()}
     weights += _named_weights({key: spec for key, spec in specs.items() if key not in recorded}, labels)

@@ -99,7 +99,9 @@ def _groups(weights: Sequence[Weight]) -> list[_Group]:
         scopes = [f"{scope}/{step}".strip("/") for scope in weight.scopes]
         if scopes[0].endswith("/projection") and vocabulary.TF1_LSTM.search(scopes[0].rpartition("/")[0]):
             scopes, leaf = [scope.rpartition("/")[0] for scope in scopes], "projection"
-        kind, config = _unwrap(weight.kind, weight.config, inner)
+        kind, config = weight.kind, weight.config
+        if not weight.is_lite:
+            kind, config = _unwrap(kind, config, inner)
         group = latest.get(scopes[0])
         is_other_class = group and kind and group.kind and kind != group.kind and not kind.islower()
         if group is None or leaf in group.members or is_other_class:

@@ -57,6 +57,16 @@ def gru_needs_its_bias(folder):
     assert isinstance(cell.dense_i.kernel.get_value(), jax.ShapeDtypeStruct)
 
 
+def keras_2_hard_sigmoid(folder):
+    """Flax's function of that name is Keras 3's, which has another slope."""
+    cell = "RNN(OptimizedLSTMCell(4, 4, gate_fn={}, rngs=rngs))"
+    text = refusal(lambda: tfless.port(folder / "hard.h5", build(cell.format("hard_sigmoid"), {})))
+    advised = text.partition("Write gate_fn=")[2].partition(".\n")[0]
+    model = build(cell.format(advised), {"nnx": nnx})
+    tfless.port(folder / "hard.h5", model)
+    return compare(folder, "hard", model)
+
+
 def heads(folder):
     count = next(sizes["i"] for name, _, sizes in variants("flax") if name == "attention-square")
     model = build("MultiHeadAttention(1, i * i, decode=False, rngs=rngs)", {"i": count})
@@ -91,5 +101,6 @@ def check_keras(folder):
         it for it in variants("flax") if it[0].endswith("square") or not it[0].startswith(("stacked", "bi"))
     ]
     checks = {name: partial(layer, folder, name, case, sizes) for name, case, sizes in cases}
-    checks |= {check.__name__: partial(check, folder) for check in (gru_needs_its_bias, heads, whole_cnn)}
+    others = (gru_needs_its_bias, keras_2_hard_sigmoid, heads, whole_cnn)
+    checks |= {check.__name__: partial(check, folder) for check in others}
     return outcomes(checks)

@@ -222,11 +222,23 @@ def save_named(prefix, tensors):
     np.savez(f"{prefix}-read.npz", **{name: reader.get_tensor(name) for name in tensors})
 
 
+def write_hard_sigmoid(folder):
+    import tf_keras
+
+    model = tf_keras.Sequential(
+        [tf_keras.layers.LSTM(4, recurrent_activation="hard_sigmoid", return_sequences=True)]
+    )
+    x = RANDOM.normal(size=(2, 5, 4)).astype(np.float32)
+    np.savez(folder / "hard.npz", x=x, y=model(x))
+    model.save(str(folder / "hard.h5"))
+
+
 def write_all(folder):
     for write in (write_layers, write_every_format, write_applications, write_refusals, write_bert):
         write(folder)
     write_subclassed(folder)
     write_module(folder)
+    write_hard_sigmoid(folder)
     write_gpt2_and_t5(folder)
 
 
