@@ -38,7 +38,7 @@ _PREDECESSORS = {
     "moving_mean": ("gamma", "beta"),
     "moving_variance": ("moving_mean",),
 }
-_STEPS_WITHIN_LAYER = re.compile(r"/(?:Tensordot|einsum|convolution|separable_conv2d|while)(?:/.*)?$")
+_STEPS_WITHIN_LAYER = re.compile(r"/(?:Tensordot|einsum|convolution|separable_conv2d|while(?:/.*)?)$")
 _FILLER = re.compile(r"(?:zeros|ones)(?:_like)?(?:_\d+)?(?:@.*)?")
 _NOT_WEIGHTS = re.compile(r"seed_generator|(?:^|/)_?(?:compile_)?metrics/|(?:^|/)_loss_tracker/")
 
