@@ -117,3 +117,8 @@ def test_an_added_files_averages_are_swapped_or_refused_too(without_meta):
     view = tfless.edit(first, use_ema=True, ema_name="slow", add=[without_meta, {"plain": 1.0}])
     assert view["w"] == 2
     assert same(view["table"], tfless.load(TRAINING / "named-averages.npz")["table"])
+
+
+def test_a_refused_shape_names_the_slots_that_a_resize_would_strand():
+    with pytest.raises(errors.InvalidArgumentError, match=r"--resize.*'table/trainer', 'table/trainer_1'"):
+        tfless.edit(TRAINING / "named", replace={"table": np.ones((5, 2))})

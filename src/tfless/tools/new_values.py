@@ -95,9 +95,12 @@ def _average_keys(draft: Draft, values: TensorFile, keys: Mapping[str, str]) -> 
 
 def _other_shape(draft: Draft, key: str, old: Spec, new: Spec) -> Error:
     hint = " Is it transposed?" if sorted(new.shape) == sorted(old.shape) else ""
+    owners = draft.source.roles.slots
+    slots = [name for slot, name in draft.names.items() if owners.get(slot) == key]
+    then = f" Its slots must then be replaced or dropped too: {some(slots)}." if slots else ""
     return InvalidArgumentError(
         f"its shape is {list(old.shape)}, but its new value's is {list(new.shape)}.{hint} To change the "
-        "shape, add --resize (resize=True).",
+        f"shape, add --resize (resize=True).{then}",
         path=draft.source.path,
         tensor=draft.names[key],
     )
