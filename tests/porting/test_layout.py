@@ -74,6 +74,17 @@ def test_a_kind_that_the_weights_cannot_have_is_refused():
         laid_out(arrays(fc__kernel=(3, 3)), kinds={"fc": "lstm"})
 
 
+def test_a_forget_bias_that_no_graph_records_is_said_or_given(tmp_path, capsys):
+    source = arrays(rnn__lstm_cell__kernel=(5, 8), rnn__lstm_cell__bias=8)
+    stored = source["rnn/lstm_cell/bias"][4:6]
+    tfless.save(tmp_path / "in", source)
+    for option, added in (([], 1), (["--forget-bias", "0"], 0)):
+        out = tmp_path / f"{added}.safetensors"
+        assert main(["convert", str(tmp_path / "in"), str(out), "--layout", "torch", *option]) == 0
+        assert ("--forget-bias" in "".join(capsys.readouterr())) == (not option)
+        np.testing.assert_array_equal(tfless.load(out)["rnn.bias_ih_l0"][2:4], stored + added)
+
+
 def test_a_large_kernel_streams(tmp_path):
     source = arrays(fc__kernel=(1500, 1100))
     tfless.save(tmp_path / "in", source)

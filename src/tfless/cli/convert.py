@@ -44,6 +44,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         "or plain; repeatable",
     )
     edits.add_argument(
+        "--forget-bias",
+        type=float,
+        metavar="VALUE",
+        help="for --layout, that of TF1's LSTM cells, where no graph records it and it is not 1",
+    )
+    edits.add_argument(
         "--rename",
         action="append",
         default=[],
@@ -78,6 +84,7 @@ def run(args: Namespace) -> int:
             resize=args.resize,
             layout=args.layout,
             kinds=dict(args.kind) or None,
+            forget_bias=args.forget_bias,
             rename=args.rename,
             add=[stack.enter_context(options.open_path(args, path)) for path in args.add],
             cast=args.cast,

@@ -38,6 +38,7 @@ def edit(
     transform: Transforms | None = None,
     layout: str | None = None,
     kinds: Mapping[str, str] | None = None,
+    forget_bias: float | None = None,
     rename: Renames = (),
     add: api.Openable | list[api.Openable] | None = None,
     cast: object = None,
@@ -63,6 +64,7 @@ def edit(
             Each may be called twice.
         layout: "torch" or "flax": the weights alone, with that framework's names and axes.
         kinds: For `layout`, what the weights that match each pattern are, where the file does not say.
+        forget_bias: For `layout`, that of TF1's LSTM cells, where no graph records it and it is not 1.
         rename: Regular expressions and their replacements, applied in turn as by `re.sub`; or a function.
         add: More tensors: a dict, a file, or a list of those.
         cast: The new dtype of every float tensor. A value that would overflow is an error when it is read.
@@ -72,6 +74,8 @@ def edit(
         raise InvalidArgumentError("--resize (resize=True) applies only with --values-from (replace=).")
     if kinds and layout is None:
         raise InvalidArgumentError("--kind (kinds=) applies only with --layout (layout=).")
+    if forget_bias is not None and layout is None:
+        raise InvalidArgumentError("--forget-bias (forget_bias=) applies only with --layout (layout=).")
     target = None if cast is None else cast_target(cast)
     opened: list[TensorFile] = []
 
@@ -97,7 +101,7 @@ def edit(
         if layout is None:
             new_values.require_fitting_state(draft)
         else:
-            draft = _laid_out(draft, layout, kinds)
+            draft = _laid_out(draft, layout, kinds, forget_bias)
         draft.names = renamed(draft.source, draft.names, rename)
         for given in _listed(add):
             other = _other_file(as_file(given), names, use_ema, ema_names, drop_optimizer)
@@ -180,14 +184,16 @@ def _shares_no_key(file: TensorFile, source: TensorFile) -> bool:
     return not any(key in source for key in file if key not in file.index_names)
 
 
-def _laid_out(draft: Draft, layout: str, kinds: Mapping[str, str] | None) -> Draft:
+def _laid_out(draft: Draft, layout: str, kinds: Mapping[str, str] | None, forget_bias: float | None) -> Draft:
     """A draft of a new file, as one weight may give several tensors, and several one."""
     relayout: Callable[..., Mapping[str, Derived]] = import_module("tfless.porting.layout").relayout
     values = Edited(dataclasses.replace(draft, names={key: key for key in draft.names}))
-    file = DerivedFile(draft.source.path, relayout(draft.source, draft.names, layout, kinds, values))
+    notes = [*draft.source.notes(), *draft.notes]
+    tensors = relayout(draft.source, draft.names, layout, kinds, values, forget_bias, notes)
+    file = DerivedFile(draft.source.path, tensors)
     file.metadata = {**draft.source.metadata, "format": "flax" if layout == "flax" else "pt"}
     laid_out = _filtered(file, "key", (), ())
-    laid_out.notes = [*draft.source.notes(), *draft.notes]
+    laid_out.notes = notes
     laid_out.before_layout = draft
     return laid_out
 
