@@ -17,7 +17,7 @@ from tfless.tensors.pieces import Array, Shape
 from tfless.tensors.slabs import pool
 
 PADDING = 48  # Before the bytes in a bytearray, to keep clear of that slow offset.
-_LARGE = 64 << 10
+POOLED_FROM = 64 << 10
 _PAGE = mmap.PAGESIZE
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
@@ -25,7 +25,7 @@ _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 def allocate(dtype: DType, shape: Shape, size: int, is_transient: bool) -> Array:
     """An uninitialised array of `size` bytes. A transient one comes from the heap, which reuses its pages."""
     try:
-        if size < _LARGE:
+        if size < POOLED_FROM:
             return np.empty(shape, dtype.numpy)
         memory = pool.take(size) if _HAS_HUGE_PAGES and not is_transient else scratch(size)
         return np.ndarray(shape, dtype.numpy, memory)

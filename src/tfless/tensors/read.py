@@ -22,7 +22,7 @@ from tfless.tensors.checksums import Account, Checked, PendingChecks, mismatch
 from tfless.tensors.crc import crc_function
 from tfless.tensors.direct import byte_view as byte_view
 from tfless.tensors.direct import fill, read_direct
-from tfless.tensors.memory import PADDING, allocate, scratch
+from tfless.tensors.memory import PADDING, POOLED_FROM, allocate, scratch
 from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Part, Piece, Region, SimplePiece, Spec, whole
 from tfless.tensors.readable import Readable
 from tfless.tensors.regions import Extent, extents, intersect, take
@@ -122,7 +122,9 @@ class _Plan:
             if self._is_local and is_own_span and piece.size > TINY_PIECE and not piece.decoder:
                 self._add_direct(position, (piece.source, piece.offset, crc, spec))
                 return
-            if piece.size <= piece.source.tuning.request and self._add_small(position, spec, piece, crc):
+            # What the pool can serve is better read in place than copied out of a run.
+            limit = POOLED_FROM if self._is_local and not piece.decoder else piece.source.tuning.request
+            if piece.size <= limit and self._add_small(position, spec, piece, crc):
                 return
         try:
             self._add_large(position, name, spec, pieces, region)
