@@ -1,4 +1,4 @@
-"""From a source and a model to the value of each parameter, for both directions. It reads no weights."""
+"""From a source and a model to the value of each parameter, for both directions."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tfless.porting.sources import join_attention
 from tfless.porting.targets import framework_of, list_targets
 from tfless.tensors.file import TensorFile
 from tfless.tensors.units import counted
+from tfless.tools.namesakes import true_pairs
 from tfless.tools.naming import Patterns, Renames
 
 _MOST_LISTED = 12
@@ -58,7 +59,7 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
     used = {key for pair in pairs for key in pair.source.stored_keys()}
     filled = {parameter.identity for pair in pairs for parameter in pair.target.parameters.values()}
     counters = {key for source in sources if source.is_optional for key in source.stored_keys()} - used
-    averages = {weight: average for average, weight in file.roles.averages.items() if weight in used}
+    averages = _averages(file, used, choices.use_ema)
     problems = list(_mismatches(found))
     for pair in pairs:
         problems += settings.conflicts(pair, framework, inventory.keras_generation)
@@ -87,6 +88,13 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
     if found.ties or not pairs or (choices.strict and problems):
         raise _refusal(report, file.path, can_relax=bool(pairs) and not found.ties)
     return Plan(pairs, report)
+
+
+def _averages(file: TensorFile, used: set[str], use_ema: bool) -> dict[str, str]:
+    """Each used weight's moving average. Telling namesakes apart reads them, so that waits for `use_ema`."""
+    shapes = {file.spec(key).shape for key in used} if use_ema else set()
+    weights = true_pairs(file, [key for key in file.roles.averages if file.spec(key).shape in shapes])
+    return {weight: key for key in file.roles.averages if (weight := weights[key]) and weight in used}
 
 
 def _pairings(pairs: Sequence[Pair], shown: Mapping[str, str]) -> Iterator[Pairing]:
