@@ -42,7 +42,7 @@ def test_they_read_what_we_write(tmp_path, judge):
     include = f"^({'|'.join(JUDGES[judge])})/"
     tfless.convert(CHECKPOINTS / "v2-dtypes", tmp_path / "dtypes/é 1", include=include)
     tfless.convert(CHECKPOINTS / "v2-dtypes", tmp_path / "shards/m", include=include, max_shard_size=64)
-    tfless.convert(CHECKPOINTS / "v1-partitioned", tmp_path / "joined/m")
+    tfless.save(tmp_path / "joined/m", tfless.load(CHECKPOINTS / "v1-partitioned"))
     tfless.save(
         tmp_path / "large/m",
         {"x": sample("int32", (3, 900_000)).T.astype(">i4"), "s": sample("string", (5000,))},
