@@ -21,6 +21,6 @@ if [ ! -e "$python/bcryptprimitives.dll" ]; then
   x86_64-w64-mingw32-ld --shared -e 0 -o "$python/bcryptprimitives.dll" "$work/prng.def"
 fi
 uv pip install --quiet --python-platform windows --python-version 3.11 --target "$python/Lib/site-packages" \
-  --reinstall-package tfless ".[keras]" pytest hypothesis safetensors
+  --reinstall-package tfless ".[keras,remote]" pytest hypothesis safetensors
 # Python under Wine cannot start with a file as its output.
 wine "$python/python.exe" -m pytest -p no:cacheprovider --ignore tests/conformance "$@" < /dev/null 2>&1 | cat

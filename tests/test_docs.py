@@ -21,6 +21,8 @@ EXAMPLE = re.compile(r"(?s)```(console|python|pycon)\n(.*?)```")
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_examples(page, cli, tmp_path, monkeypatch):
+    if "tfless.dask" in page.read_text("utf-8"):
+        pytest.importorskip("dask")
     for folder in ("examples", "tests/data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)

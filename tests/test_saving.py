@@ -152,8 +152,9 @@ def test_v1_becomes_v2_in_place(tmp_path):
 
 
 def test_a_state_file_only_for_a_lone_checkpoint(tmp_path):
-    tfless.save(tmp_path / 'alone/é "1"', {"a": 1})
-    assert tfless.train.latest_checkpoint(tmp_path / "alone") == str(tmp_path / 'alone/é "1"')
+    name = "é '1'" if os.name == "nt" else 'é "1"'
+    tfless.save(tmp_path / "alone" / name, {"a": 1})
+    assert tfless.train.latest_checkpoint(tmp_path / "alone") == str(tmp_path / "alone" / name)
     assert "still names" in tfless.save(tmp_path / "alone/second", {"a": 2}).notes[0]
     assert tfless.load(tmp_path / "alone")["a"] == 1
     tfless.save(bundle(tmp_path / "shared/old", {}).with_name("new"), {"a": 1})

@@ -225,7 +225,7 @@ def test_a_closed_pipe_is_quiet(shards, args):
         assert command(*args, shards, stdout=pipe) == (141, "")
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_output_to_a_full_disk(shards):
     with open("/dev/full", "wb") as full:
         status, message = command("ls", shards, stdout=full)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from tfless import locate
+from tfless.errors import letting_go
 from tfless.formats.base import Options
 from tfless.formats.table import roles_from_names
 from tfless.storage.paths import PathLike, StorageOptions
@@ -19,6 +20,7 @@ Openable = PathLike | Mapping[str, Any]
 _DEFAULTS = Options()
 
 
+@letting_go()
 def open(
     path: PathLike,
     *,

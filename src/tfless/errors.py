@@ -6,7 +6,8 @@ The classes that TensorFlow has in `tf.errors` keep their names.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 
@@ -137,6 +138,24 @@ class UnavailableError(StorageError, ConnectionError):
 
 class MissingPackageError(Error, ImportError):
     """An optional package is needed; the message has the install command."""
+
+
+@contextmanager
+def letting_go() -> Iterator[None]:
+    """An Error that leaves the block does not keep alive the variables of the functions that it came through.
+
+    Those hold open files and maps, and Windows cannot delete such a file while the error is being handled.
+    """
+    try:
+        yield
+    except Error as error:
+        import traceback
+
+        cause: BaseException | None = error
+        while cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
 
 
 def not_offered(module: str, name: str, offered: Iterable[str]) -> AttributeError:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -34,7 +34,14 @@ def fail_at(step, fail, monkeypatch):
 
     for name in ("replace", "rename", "link", "remove", "unlink", "rmdir", "fsync"):
         monkeypatch.setattr(os, name, guarded(getattr(os, name)))
-    create = LocalPath.create
+    create, sync_dir = LocalPath.create, guarded(LocalPath.sync_dir)
+
+    def flush_folder(self):
+        """A step even on Windows, which cannot do it."""
+        with suppress(OSError):
+            sync_dir(self)
+
+    monkeypatch.setattr(LocalPath, "sync_dir", flush_folder)
 
     @contextmanager
     def cut_short(self, **options):

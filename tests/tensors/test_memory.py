@@ -19,7 +19,7 @@ from tfless.tensors import slabs
 from tfless.tensors.slabs import pool
 
 SIZE = 700_001
-on_linux = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+on_linux = pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs Linux")
 
 
 def resident():

@@ -79,12 +79,12 @@ class Tags(html.parser.HTMLParser):
 
 def test_names_stay_text_in_pages(tmp_path, cli):
     name = '</td><script src="x">alert(1)</script><img onerror=a>'
-    tfless.save(tmp_path / "<b>.safetensors", {name: np.float32([1, 2, np.nan])})
-    assert cli("stats", tmp_path / "<b>.safetensors", "--html", tmp_path / "page.html").status == 1
-    assert cli("stats", tmp_path / "<b>.safetensors", "--html", tmp_path / "page.html").status == 2
+    tfless.save(tmp_path / "&lt;b.safetensors", {name: np.float32([1, 2, np.nan])})
+    assert cli("stats", tmp_path / "&lt;b.safetensors", "--html", tmp_path / "page.html").status == 1
+    assert cli("stats", tmp_path / "&lt;b.safetensors", "--html", tmp_path / "page.html").status == 2
     for page in (
         (tmp_path / "page.html").read_text("utf-8"),
-        tfless.open(tmp_path / "<b>.safetensors")._repr_html_(),
+        tfless.open(tmp_path / "&lt;b.safetensors")._repr_html_(),
     ):
         parsed = Tags(page)
         assert name in parsed.text and "table" in parsed.tags

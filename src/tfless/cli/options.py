@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from collections.abc import Iterator
@@ -63,7 +64,9 @@ def open_path(args: Namespace, path: str) -> TensorFile:
 
 def note_source(args: Namespace, typed: str, chosen: Location | None) -> None:
     """Say which model a folder, a pattern or a partial name has led to."""
-    if chosen is not None and not str(location(args, typed)).startswith(str(chosen)):
+    if chosen is None:
+        return
+    if not str(location(args, typed)).replace(os.sep, "/").startswith(str(chosen).replace(os.sep, "/")):
         note(f"Reading {chosen}.")
 
 

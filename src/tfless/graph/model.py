@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, get_args
 
 from tfless import ops
-from tfless.errors import DataLossError, InvalidArgumentError, InvalidTypeError
+from tfless.errors import DataLossError, InvalidArgumentError, InvalidTypeError, letting_go
 from tfless.formats.graphdef.file import GraphFile, bodies, from_message, read_graph_file
 from tfless.formats.graphdef.sniff import Kind, sniff
 from tfless.formats.table import FOLDER_MARKS
@@ -215,6 +215,7 @@ def _tag_set(tags: object) -> tuple[str, ...]:
     raise InvalidTypeError(f"give tags as a string such as 'serve,gpu' or a list of strings, not {tags!r}")
 
 
+@letting_go()
 def _read(path: Any, storage_options: StorageOptions) -> tuple[GraphFile, Location | None]:
     if isinstance(path, Model):
         return path.file, path.place

@@ -49,8 +49,12 @@ class Archive:
     def reader(self) -> Reader:
         with self._lock:
             if self._reader is None:
-                is_zip = starts_like_zip(self.source.head())
-                self._reader = ZipReader(self.source) if is_zip else TarReader(self.source)
+                try:
+                    is_zip = starts_like_zip(self.source.head())
+                    self._reader = ZipReader(self.source) if is_zip else TarReader(self.source)
+                except Error:
+                    self.source.close()
+                    raise
             return self._reader
 
     @cached_property

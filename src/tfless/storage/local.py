@@ -50,10 +50,10 @@ class LocalFile(Source):
         return self._open().size if self._identity is None else self._size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        handle = self._handle or self._open()
         end = offset + len(buffer)
-        if end > handle.size:
-            raise truncated(self.name, handle.size, end)
+        if end > self.size:  # Before taking the handle, which the error would keep open.
+            raise truncated(self.name, self._size, end)
+        handle = self._handle or self._open()
         try:
             while offset < end:
                 count = handle.read_into(offset, buffer)

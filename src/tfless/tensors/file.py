@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tfless.dtypes import DType
-from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, TensorNotFoundError
+from tfless.errors import Error, InvalidArgumentError, InvalidTypeError, TensorNotFoundError, letting_go
 from tfless.storage.source import LOCAL
 from tfless.tensors.checksums import PendingChecks, require_damage
 from tfless.tensors.pieces import Array, Region, Shape, Spec
@@ -124,6 +124,7 @@ class TensorFile(Mapping[str, "Array"]):
 
         return LazyTensor(self, name)
 
+    @letting_go()
     def load(self, names: Iterable[str] | None = None, *, mmap: bool = False) -> dict[str, Array]:
         """Many tensors at once, on all cores. With `mmap`, read-only views of the file where possible."""
         self._require_open()

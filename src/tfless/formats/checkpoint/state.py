@@ -53,7 +53,7 @@ def last_part(path: str) -> str:
 def resolve_nearby(folder: Location, path: str) -> CheckpointFiles | None:
     """The checkpoint at a relative path from the state file, or else the one of that name beside it."""
     if not is_absolute(path):
-        for spelling in dict.fromkeys((path, path.replace("\\", "/"))):
+        for spelling in dict.fromkeys((path.replace("\\", "/"), path)):
             inner, _, name = spelling.rpartition("/")
             if found := at_prefix(folder / inner if inner else folder, name):
                 return found
