@@ -10,15 +10,18 @@ from tfless.graph.outputs import likely_outputs
 from tfless.graph.release.problems import Finding, Problem
 from tfless.graph.signatures import Signature, TensorSpec
 from tfless.graph.summary import summarize
-from tfless.graph.verdicts import check, compatible_releases, findings, nearest_release, review, unopposed
 
 if TYPE_CHECKING:
     from tfless.graph.rewrite.freeze import Frozen, freeze
     from tfless.graph.rewrite.repair import Change, NotRepairableError, Repaired, repair
+    from tfless.graph.verdicts import check, compatible_releases, findings, nearest_release, review, unopposed
 
 # Imported on first use, so that describing a model does not wait for them.
-_REWRITES = {"Frozen": "freeze", "freeze": "freeze"}
-_REWRITES |= dict.fromkeys(("Change", "NotRepairableError", "Repaired", "repair"), "repair")
+_HOMES = {
+    "verdicts": ("check", "compatible_releases", "findings", "nearest_release", "review", "unopposed"),
+    "rewrite.freeze": ("Frozen", "freeze"),
+    "rewrite.repair": ("Change", "NotRepairableError", "Repaired", "repair"),
+}
 
 __all__ = [
     "Change",
@@ -49,6 +52,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name not in _REWRITES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"tfless.graph.rewrite.{_REWRITES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"tfless.graph.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

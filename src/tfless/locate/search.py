@@ -36,7 +36,7 @@ class Match(NamedTuple):
 
 def search(location: Location, quest: Quest) -> Match | None:
     """It never guesses among several models."""
-    formats = _likeliest_first(quest.formats, location.name)
+    formats = _likeliest_first(quest.formats, location)
     for row in formats:
         finder = getattr(row.module, "find_graph", row.module.find) if quest.wants_graph else row.module.find
         if found := finder(location):
@@ -93,12 +93,14 @@ def is_model_folder(folder: Location, formats: Sequence[Format] = FORMATS) -> bo
     return any((folder / mark).is_file() for row in formats for mark in row.folder_marks)
 
 
-def _likeliest_first(formats: Sequence[Format], name: str) -> Sequence[Format]:
-    """So that opening a file imports few formats besides its own."""
+def _likeliest_first(formats: Sequence[Format], location: Location) -> Sequence[Format]:
+    """So that opening a model imports few formats besides its own."""
     if len(formats) == 1:
         return formats
-    lowered = name.lower()
-    return sorted(formats, key=lambda row: not (row.is_variables or lowered.endswith(row.suffixes)))
+    name = location.name.lower()
+    return sorted(
+        formats, key=lambda row: (not row.is_variables, not name.endswith(row.suffixes), not row.folder_marks)
+    )
 
 
 def _visible(folder: Location) -> list[str]:

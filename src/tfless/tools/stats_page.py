@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
 from typing import NamedTuple
 
 from tfless.tensors.html import text
@@ -32,6 +29,11 @@ class Entry(NamedTuple):
 
 
 def stats_page(title: str, entries: Sequence[Entry], remarks: Iterable[str] = ()) -> str:
+    # Here, as `stats` without a page has no use for them.
+    import base64
+    import hashlib
+    from importlib.resources import files
+
     style, script = (
         files("tfless.tools").joinpath(f"stats_page.{kind}").read_text("utf-8") for kind in ("css", "js")
     )

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tfless.errors import DataLossError, Error, MissingFileError
 from tfless.formats.checkpoint.bundle import Bundle
 from tfless.formats.checkpoint.files import CheckpointFiles, is_saved_model, v2_files
 from tfless.formats.checkpoint.table import Table
-from tfless.formats.checkpoint.v1 import SliceTables
 from tfless.formats.foreign import kind_at
-from tfless.formats.interrupted import interrupted_write
 from tfless.storage.location import Location
 from tfless.storage.publish import BACKUP_MARK, TEMPORARY_MARK
+
+if TYPE_CHECKING:
+    from tfless.formats.checkpoint.v1 import SliceTables
 
 _V1_HEADER = b"\n"  # The tag of its `meta`. No field of a V2 header has that tag.
 
 
 def open_checkpoint(files: CheckpointFiles, verify: bool = True) -> Bundle | SliceTables:
     if len(files.tables) > 1:
-        return SliceTables(files, verify)
+        return _open_v1(files, verify)
     source = files.tables[0].open()
     try:
         try:
@@ -30,14 +32,22 @@ def open_checkpoint(files: CheckpointFiles, verify: bool = True) -> Bundle | Sli
         if header is None:
             raise DataLossError("the table has no checkpoint header.", path=source.name)
         if header.startswith(_V1_HEADER):
-            return SliceTables(files, verify, table)
+            return _open_v1(files, verify, table)
         return Bundle(files, table, header, verify)
     except BaseException:
         source.close()
         raise
 
 
+def _open_v1(files: CheckpointFiles, verify: bool, first: Table | None = None) -> SliceTables:
+    from tfless.formats.checkpoint.v1 import SliceTables
+
+    return SliceTables(files, verify, first)
+
+
 def _no_index(files: CheckpointFiles) -> Error:
+    from tfless.formats.interrupted import interrupted_write
+
     if error := interrupted_write(files.folder, files.name, "", partial(_open_leftover, files.folder)):
         return error
     for name in files.data_file_names()[:1]:
