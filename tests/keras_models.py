@@ -136,7 +136,20 @@ def custom_classes(keras):
         def call(self, x):
             return self._head(self.stages[1](self.stages[0](self.body(self.stem(x)))))
 
-    return {"Scale": Scale, "Block": Block, "Net": Net}
+    class Interleaved(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.convs, self.gates = [], []
+            for _ in range(2):
+                self.convs.append(layers.Dense(4))
+                self.gates.append(layers.Dense(4))
+
+        def call(self, x):
+            for conv, gate in zip(self.convs, self.gates):  # noqa: B905
+                x = gate(conv(x))
+            return x
+
+    return {"Scale": Scale, "Block": Block, "Net": Net, "Interleaved": Interleaved}
 
 
 def scaled(keras):
@@ -177,6 +190,6 @@ def randomise(model):
 def train(model, optimizer, name):
     """Two steps that leave the moving averages unlike the weights, as `fit` would not."""
     inputs = inputs_of(name)
-    model.compile(optimizer, "mse")
+    model.compile(optimizer, "mse", run_eagerly=True)  # Tracing would take longer than the steps.
     for _ in range(2):
         model.train_on_batch(inputs, np.ones(model(inputs).shape, "float32"))

@@ -50,6 +50,18 @@ for name in given["names"]:
             model.optimizer.finalize_variable_values(model.trainable_variables)
             answer[path]["averaged"] = np.asarray(model(models.inputs_of(name))).tolist()
 
+model = models.scaled(tf_keras)
+model.layers[0].trainable = False
+models.train(model, tf_keras.optimizers.Adam(), "scaled")
+model.save_weights("frozen-scale/model")
+
+inner = models.custom_classes(tf_keras)["Interleaved"](name="inner")
+model = tf_keras.Sequential([tf_keras.Input((4,)), inner])
+models.train(model, "adam", "interleaved")
+inner.save("interleaved.keras")
+model.save("holds-interleaved.keras")
+model.save_weights("holds-interleaved.weights.h5")
+
 model = keras.applications.MobileNetV3Small(weights=None, input_shape=(32, 32, 3), include_top=False)
 models.randomise(model)
 record("application", model)
@@ -231,6 +243,10 @@ def test_bfloat16(zoo, loaded):
             "'block' holds layers, and the source does not record the attributes",
         ),
         ("subclassed2.keras", "new.weights.h5", "subclassed model"),
+        ("interleaved.keras", "new.weights.h5", "is a subclassed model"),
+        ("holds-interleaved.keras", "new.weights.h5", "is a subclassed model"),
+        ("holds-interleaved.weights.h5", "new.weights.h5", "interleaved' is a subclassed model"),
+        ("frozen-scale", "new.h5", "'scale' has weights whose order"),
         ("frozen2-untrained", "new.h5", "'layer-1' holds layers whose order .* frozen"),
         ("shared2-untrained", "new.h5", "whose order .* frozen"),
         ("blocks3.keras", "new.h5", "'block' holds layers whose order"),

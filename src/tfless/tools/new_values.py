@@ -178,6 +178,20 @@ def _replace_averages(draft: Draft, given: Collection[str]) -> None:
     if followers:
         names = [draft.names[key] for key in followers]
         draft.notes.append(f"Moving averages took their weights' new values too: {some(names)}.")
+    unexplained = [
+        name
+        for key, name in draft.names.items()
+        if roles.of(key) == "optimizer"
+        and key not in roles.slots
+        and key not in given
+        and file.spec(key).shape
+        and file.spec(key).shape in shapes
+    ]
+    if unexplained and not averages:
+        draft.notes.append(
+            f"The file does not say what these are for, and they keep their values: {some(unexplained)}. If "
+            "the optimizer had use_ema=True, add --drop-optimizer, or training brings the old weights back."
+        )
     doubtful = [key for key, weight in roles.lookalikes.items() if weight in given and key not in given]
     if names := [draft.names[key] for key in doubtful if key in draft.names]:
         draft.notes.append(

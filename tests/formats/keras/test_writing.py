@@ -145,3 +145,45 @@ def test_an_interrupted_write_leaves_the_old_file_or_the_new(tmp_path, interrupt
             break
         counts.add(len(tfless.load(path)))
     assert counts == {32, 9}
+
+
+def test_keras_2_13s_numbers_become_keras_3s(tmp_path):
+    """It counts a layer with weights twice. The second Dense here is shared, and stored elsewhere."""
+    steps = {"dense": "dense", "dense_4": "dense_2", "dense_6": "dense_3", "wrapper_1": "wrapper_1"}
+    with h5py.File(tmp_path / "old.weights.h5", "w") as file:
+        file.create_group("_layer_checkpoint_dependencies/wrapper/vars")
+        for value, step in enumerate(steps):
+            file[f"_layer_checkpoint_dependencies/{step}/vars/0"] = np.full((2, 2), value, "f4")
+    tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5")
+    values = {key: array[0, 0] for key, array in tfless.load(tmp_path / "new.weights.h5").items()}
+    assert values == {f"layers/{step}/vars/0": value for value, step in enumerate(steps.values())}
+
+
+def test_new_values_never_leave_averages_behind_in_silence(tmp_path):
+    replace = {"layers/dense/vars/0": np.ones((4, 5), "f4")}
+    source = KERAS / "keras3.weights.h5"
+    saved = tfless.convert(source, tmp_path / "kept.weights.h5", replace=replace)
+    assert any("use_ema=True" in note for note in saved.notes)
+    saved = tfless.convert(source, tmp_path / "dropped.weights.h5", replace=replace, drop_optimizer=True)
+    assert not any("use_ema=True" in note for note in saved.notes)
+
+    folder = tmp_path / "model"
+    with zipfile.ZipFile(KERAS / "keras3.keras") as archive:
+        archive.extractall(folder)
+    compiled = '{"optimizer": {"class_name": "Adafactor", "config": {"use_ema": true}}}'
+    (folder / "config.json").write_text(
+        f'{{"class_name": "Net", "config": {{}}, "compile_config": {compiled}}}'
+    )
+    with pytest.raises(errors.InvalidArgumentError, match="does not show whose"):
+        tfless.convert(folder, tmp_path / "new.keras", replace=replace)
+
+
+def test_bare_keras_2_weights_that_may_be_a_subclassed_models(tmp_path):
+    with h5py.File(tmp_path / "old.weights.h5", "w") as file:
+        file["metrics/mean/vars/0"] = np.float32(0)
+        file["layers/dense/vars/0"], file["layers/dense_1/vars/0"] = np.ones((2, 3, 3), "f4")
+    with pytest.raises(errors.InvalidArgumentError, match="may be subclassed"):
+        tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5")
+    with h5py.File(tmp_path / "old.weights.h5", "a") as file:
+        file.create_group("layers/input_layer/vars")
+    tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5")

@@ -7,7 +7,7 @@ reached twice is stored once. From Keras 3.6, each `vars` group has the object's
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,9 @@ from tfless.tensors.pieces import Spec
 
 VARIABLES = "vars"
 # Keras 2's spellings. Keras 2.12 and 2.13 have the first.
-_OLDER_STEPS = {"_layer_checkpoint_dependencies": "layers"} | {f"_{it}": it for it in classes.PROJECTIONS}
+_DEPENDENCIES = "_layer_checkpoint_dependencies"
+_OLDER_STEPS = {_DEPENDENCIES: "layers"} | {f"_{it}": it for it in classes.PROJECTIONS}
+_SUBCLASSED = "is a subclassed model, whose attributes Keras 2 and Keras 3 visit in different orders"
 _OPTIMIZER_NAMES = ("ada", "sgd", "rmsprop", "nadam", "ftrl", "lion", "lamb", "muon", "loss_scale_optimizer")
 
 
@@ -31,6 +33,7 @@ class Folder:
     members: dict[str, Folder] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)  # From "0", "1", ... to keys.
     places: list[tuple[Contents, str]] = field(default_factory=list)  # Its `vars` groups. A list has none.
+    is_of_graph: bool = False  # Known to be the layers of a sequential or functional model.
 
     @property
     def name(self) -> str:
@@ -60,17 +63,19 @@ def is_numbered(contents: Contents) -> bool:
     return any(steps_of(group)[-1] == VARIABLES for group in contents.groups)
 
 
-def is_from_keras_2(files: Iterable[Contents]) -> bool:
-    """For a file that records no version. Where this misses one, the two layouts are the same."""
+def is_from_keras_2(files: Sequence[Contents]) -> bool:
+    """For a file that records no version. One with none of these signs could be from either release."""
     steps = {step for contents in files for group in contents.groups for step in group.split("/")}
     has_private_projections = "_query_dense" in steps and "query_dense" not in steps
     has_backslashes = any("\\" in step for step in steps)
-    return has_private_projections or has_backslashes or "_layer_checkpoint_dependencies" in steps
+    has_metrics = any("metrics/mean" in contents.groups for contents in files)  # A compiled model's loss.
+    return has_private_projections or has_backslashes or has_metrics or _DEPENDENCIES in steps
 
 
 def folders_of(files: Iterable[Contents], generation: int) -> Folder:
     root = Folder()
     older = _OLDER_STEPS if generation == 2 else {}
+    counted_twice = set()
     for contents in files:
         by_group = {}
         for group in contents.groups:
@@ -79,17 +84,36 @@ def folders_of(files: Iterable[Contents], generation: int) -> Folder:
                 require_depth(len(steps) // 2)
                 folder = root
                 for step in steps:
-                    step = older.get(step, step)
-                    if step not in folder.members:
-                        folder.members[step] = Folder()
-                    folder = folder.members[step]
+                    current = older.get(step, step)
+                    if current not in folder.members:
+                        folder.members[current] = Folder()
+                    folder = folder.members[current]
+                    if step == _DEPENDENCIES:
+                        counted_twice.add(folder)
                 folder.places.append((contents, group))
                 by_group[group] = folder
         for key in contents.specs:
             group, _, number = key.rpartition("/")
             if group in by_group:
                 by_group[group].variables[number] = key
+    for folder in counted_twice:
+        _count_once(folder)
     return root
+
+
+def _count_once(layers: Folder) -> None:
+    """Keras 2.13 uses up two numbers for a layer with weights. A gap is one that is stored elsewhere."""
+    members = {}
+    following: dict[str, tuple[int, int]] = {}  # Each class's next number, in Keras 2.13 and in Keras 3.
+    for step in sorted(layers.members, key=classes.without_counter):
+        member = layers.members[step]
+        kind, stored = classes.without_counter(step)
+        expected, number = following.get(kind, (0, 0))
+        number += max(0, stored - expected) // 2
+        members[f"{kind}_{number}" if number else kind] = member
+        following[kind] = (stored + (2 if member.all_keys() else 1), number + 1)
+    layers.members = members
+    layers.is_of_graph = True
 
 
 def take_optimizers(root: Folder, specs: Mapping[str, Spec]) -> dict[str, Folder]:
@@ -118,9 +142,37 @@ def read_model(root: Folder, config: Mapping[str, Any], specs: Mapping[str, Spec
     node.is_model = True
     node.name = node.name or root.name
     _Reader(specs, generation, config).fill(node, root, "")
-    if generation == 2 and not node.is_ordered and root.members.keys() - {"layers"}:
-        node.doubt = "is a subclassed model, whose attributes Keras 2 and Keras 3 visit in different orders"
+    if generation == 2:
+        if not node.is_ordered and root.members.keys() - {"layers"}:
+            node.doubt = _SUBCLASSED
+        for model in node.walk():
+            if _is_subclassed(model) and _has_like_layers(model, specs):
+                model.doubt = _SUBCLASSED
+        layers = root.members.get("layers", Folder())
+        shows_its_kind = node.kind or layers.is_of_graph or "input_layer" in layers.members
+        if not shows_its_kind and _has_like_layers(node, specs):
+            node.name = node.name or "model"
+            node.doubt = (
+                "has like layers and may be subclassed, in which case Keras 3 may order them otherwise"
+            )
     return Model(node, generation)
+
+
+def _is_subclassed(node: Node) -> bool:
+    """Of one that has `layers`. Without a config, only a step in a list shows a class."""
+    if node.kind:
+        return node.kind not in classes.MODELS and not (node.is_model and node.is_ordered)
+    return "/" in (node.step or "")
+
+
+def _has_like_layers(model: Node, specs: Mapping[str, Spec]) -> bool:
+    """Whether Keras 3 could take one member of `layers` for another, and notice nothing."""
+    looks = [
+        (classes.without_counter(child.step)[0], *(specs[key].shape for key in child.all_keys()))
+        for child in model.children
+        if child.step and child.step.startswith("layers/") and child.all_keys()
+    ]
+    return len(set(looks)) < len(looks)
 
 
 class _Reader:

@@ -348,13 +348,13 @@ def _judge_order(root: Node, file: TensorFile, trained: set[str]) -> None:
     if trained:
         for node in root.walk():
             node.untrained = {name for name, key in node.weights.items() if key not in trained}
-        return
     for layer in root.children:
-        owners = [node for node in layer.walk() if node.weights]
+        # Where a layer is frozen whole, slots do not show which of its weights were made trainable.
+        owners = [node for node in layer.walk() if node.weights and trained.isdisjoint(node.weights.values())]
         is_statistic = [name in classes.STATISTICS for node in owners for name in node.weights]
         shapes = [tuple(file.spec(key).shape for key in node.weights.values()) for node in owners]
         has_twins = any(node.is_model for node in layer.walk()) and len(set(shapes)) < len(shapes)
-        if is_statistic != sorted(is_statistic) or has_twins:
+        if not trained and (is_statistic != sorted(is_statistic) or has_twins):
             layer.order_doubt = "holds layers whose order in the file depends on which of them are frozen"
         for node, own in zip(owners, shapes, strict=True):
             if not classes.KNOWN_WEIGHTS.issuperset(node.weights) and len(set(own)) < len(own):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -110,6 +110,8 @@ class State:
                 return
         if config.get("use_ema") and kind in _ROUNDS and len(keys) % width == 0:
             self._pair_by_shape(keys[: len(keys) // width], optimizer)
+        elif config.get("use_ema"):
+            self._mark_averages(keys)
 
     def _rounds(self, kind: str, config: Mapping[str, Any]) -> list[tuple[str, ...]]:
         rounds: list[tuple[str, ...]] = [(AVERAGE,)] if config.get("use_ema") else []
@@ -144,6 +146,20 @@ class State:
             fitting = by_shape[self._specs[key].shape]
             if len(fitting) == 1:
                 self._pair(key, AVERAGE, next(iter(fitting)), optimizer)
+
+    def _mark_averages(self, keys: list[str]) -> None:
+        """Their number is unknown too. They come first, and no shape more often than among the weights."""
+        weights = self._model.root.trained()
+        left = Counter(
+            self._shapes([it.weights[name] for it, name, _ in weights if name not in classes.STATISTICS])
+        )
+        for key in keys:
+            shape = self._specs[key].shape
+            if left[shape]:
+                left[shape] -= 1
+                self._roles.others[key] = "ema"
+            elif shape:
+                return
 
     def _shapes(self, keys: Sequence[str]) -> list[Shape]:
         return [self._specs[key].shape for key in keys]

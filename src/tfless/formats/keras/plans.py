@@ -19,7 +19,8 @@ _RESAVE = "Load the model with the Keras that saved it, and save it whole, as a 
 def numbered_plan(model: Model) -> Plan:
     """For `.weights.h5`, where a layer's path comes from its class."""
     root = model.root
-    if not root.kind and any(child.step is None and child.all_keys() for child in root.children):
+    lacks_classes = not root.kind and any(it.step is None and it.all_keys() for it in root.children)
+    if lacks_classes and model.generation > 1:  # Keras 1's weights would be no better off in a .h5.
         names = [child.name for child in root.children if child.all_keys()]
         raise InvalidArgumentError(
             f"a .weights.h5 file finds each layer by its class, and the source does not record the classes "

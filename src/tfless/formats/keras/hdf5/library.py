@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import IO, Any
 
 from tfless import dtypes
 from tfless.dtypes import DType
@@ -129,13 +129,25 @@ class _Worker:
     def _start(self) -> subprocess.Popen[bytes]:
         # "::" keeps HDF5 from loading a filter's plugin because a file names it.
         settings = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HDF5_PLUGIN_PRELOAD": "::"}
-        return subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-P", worker.__file__, str(self._source.size)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             env=os.environ | settings,
         )
+        # The thread takes the pipe over, so that `_end` never closes it in the middle of a read.
+        complaints, process.stderr = process.stderr, None
+        threading.Thread(target=_kill_on_timeout, args=(process, complaints), daemon=True).start()
+        return process
+
+
+def _kill_on_timeout(process: subprocess.Popen[bytes], complaints: IO[bytes]) -> None:
+    """On Windows, the worker's own exit may never finish while HDF5 spins."""
+    with complaints:
+        for line in complaints:
+            if line.startswith(b"Timeout ("):
+                process.kill()
 
 
 def _end(process: subprocess.Popen[bytes], parent: int) -> None:
