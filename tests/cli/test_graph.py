@@ -81,3 +81,8 @@ def test_a_summary_imports_no_array_library():
     modules = run_python("-c", script, "graph", GRAPHS / "tf2").stderr.split()
     assert "tfless.graph" in modules
     assert not {"numpy", "ml_dtypes"} & set(modules)
+
+
+def test_a_cut_keras_file_is_called_so(cli, tmp_path):
+    (tmp_path / "cut.keras").write_bytes((DATA / "keras/keras3.keras").read_bytes()[:5000])
+    assert "truncated" in cli("graph", tmp_path / "cut.keras").err

@@ -55,14 +55,16 @@ def run(args: argparse.Namespace) -> int:
     wants_nodes = args.nodes or args.name or args.op or args.function
     try:
         models = load_models(args)
-    except UnimplementedError:  # Perhaps a Keras, Lite or TF.js model.
+    except UnimplementedError as error:  # Perhaps a Keras, Lite or TF.js model.
+        models, refusal = [], error
+    if not models:
         path = options.location(args, args.path)
         described = locate.describe(path)
         if described is None:
-            raise
+            raise refusal
         if wants_nodes or args.tags is not None:
             reason = "--nodes, its filters and --tags are for TensorFlow's own graphs. Leave them out."
-            raise InvalidArgumentError(reason, path=str(path)) from None
+            raise InvalidArgumentError(reason, path=str(path))
         _say_description(described, str(path), args.json)
         return FINE
     if args.json:
