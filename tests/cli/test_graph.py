@@ -84,5 +84,5 @@ def test_a_summary_imports_no_array_library():
 
 
 def test_a_cut_keras_file_is_called_so(cli, tmp_path):
-    (tmp_path / "cut.keras").write_bytes((DATA / "keras/keras3.keras").read_bytes()[:5000])
+    (tmp_path / "cut.keras").write_bytes((GRAPHS.parent / "keras/keras3.keras").read_bytes()[:5000])
     assert "truncated" in cli("graph", tmp_path / "cut.keras").err

@@ -18,6 +18,8 @@ MODELS = script("freezing_models", "repairing_models")
 JUDGE = script("freezing_judge", "repairing_judge")
 EXACT = {"TF_ENABLE_ONEDNN_OPTS": "0"}
 PUBLIC = ("sm-basic-pitch", "sm-litert-control-flow", "sm-java-python-model", "sm-distributed-int32")
+# Its copies give the original's bits in the newest release, and are 3.7e-5 from those in 1.15 and 2.4.
+TOLERANCES = {"sm-basic-pitch": 1e-4}
 # In 1.15 a mutable table loads empty.
 REFUSED = {"1.15": {"refused_table"}}
 
@@ -71,7 +73,7 @@ class Trials:
             if "defaults" in original:
                 expected["defaults"] = original["defaults"]
             for way, values in expected.items():
-                if isinstance(result[way], str) or not is_equal(result[way], values):
+                if isinstance(result[way], str) or not is_equal(name, result[way], values):
                     failures[release, name, way] = str(result[way])[:600]
             if result["c"]:
                 failures[release, name, "c"] = result["c"]
@@ -83,13 +85,14 @@ def trials(tmp_path_factory):
     return Trials(tmp_path_factory.mktemp("repairing"))
 
 
-def is_close(found, expected):
+def is_close(name, found, expected):
     if {key: value[:2] for key, value in found.items()} != {
         key: value[:2] for key, value in expected.items()
     }:
         return False
+    tolerance = TOLERANCES.get(name, 1e-5)
     pairs = [(found[key][2], expected[key][2]) for key in expected]
-    return all(ours == theirs or np.allclose(ours, theirs, rtol=0, atol=1e-5) for ours, theirs in pairs)
+    return all(ours == theirs or np.allclose(ours, theirs, rtol=0, atol=tolerance) for ours, theirs in pairs)
 
 
 def test_only_what_would_be_wrong_is_refused(trials):
@@ -99,7 +102,7 @@ def test_only_what_would_be_wrong_is_refused(trials):
 def test_the_writer_gets_the_same_bits(trials):
     results = {key: result for key, result in trials.in_newest.items() if key[0] != "original"}
     assert len(results) > 15
-    assert trials.failures(results, lambda found, expected: found == expected) == {}
+    assert trials.failures(results, lambda _, found, expected: found == expected) == {}
 
 
 @pytest.mark.parametrize("release", ["1.15", "2.4", "2.13"])
