@@ -172,7 +172,7 @@ def commands(scratch):
         ["stats", TINY],
         ["diff", TINY, TINY],
         ["convert", TINY, scratch / "a.safetensors"],
-        ["average", TINY, TINY, "-o", scratch / "mean"],
+        ["average", Path(__file__).parent.parent / "tests/data/freezing/run", "-o", scratch / "mean"],
         ["inspect-checkpoint", "--all_tensors", "--file_name", TINY],
     ):
         ours, peak = process([TFLESS, *command], repeat=5, before=partial(clear, scratch))

@@ -99,13 +99,15 @@ def streaming(scratch):
     source, out = scratch / "big", scratch / "out"
     tfless.save(source, {name: np.broadcast_to(row, (count, 1000)) for name, count in rows.items()})
     out.mkdir()
+    for suffix in (".index", ".data-00000-of-00001"):  # A second name for it, since a mean needs two.
+        os.link(f"{source}{suffix}", scratch / f"twin{suffix}")
     for command in (
         ["verify", source],
         ["convert", source, out / "model.safetensors"],
         ["convert", source, out / "model", "--cast", "bfloat16"],
         ["stats", source],
         ["diff", source, source],
-        ["average", source, source, "-o", out / "mean"],
+        ["average", source, scratch / "twin", "-o", out / "mean"],
     ):
         seconds, peak = process([TFLESS, *command], repeat=1, before=partial(clear, out))
         words = " ".join(word for word in command if isinstance(word, str) and word != "-o")
