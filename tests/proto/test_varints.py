@@ -5,6 +5,7 @@ from tfless.errors import DataLossError
 from tfless.proto.varints import count_varints, encode_varints, iter_varints, read_varints
 from tfless.proto.wire import varint
 from tfless.storage.source import BytesSource, Window
+from tfless.tensors.threads import gather
 
 
 def numbers_of_every_length(dtype, count):
@@ -35,11 +36,11 @@ def test_numbers_of_one_length_and_of_that_length_on_average(size, dtype):
         assert decoded.tolist() == [number & np.iinfo(dtype).max for number in numbers]
 
 
-def test_a_long_run_from_a_file():
+def test_a_long_run_from_a_file_on_threads():
     values = numbers_of_every_length("i8", 2_500_000)
     data = encode_varints(values)
     source = Window(BytesSource(b"?" + data), 1, len(data))
-    np.testing.assert_array_equal(read_varints(source, len(values), values.dtype), values)
+    np.testing.assert_array_equal(read_varints(source, len(values), values.dtype, gather), values)
 
 
 def test_known_bytes():

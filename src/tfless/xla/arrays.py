@@ -58,7 +58,7 @@ def _elements(stored: StoredArray) -> NDArray[Any]:
     dtype, bits = element_type.dtype.numpy, element_type.bits
     if stored.encoding is Encoding.VARINTS:
         try:
-            return read_varints(stored.window(), stored.elements, dtype)
+            return read_varints(stored.window(), stored.elements, dtype, gather)
         except DataLossError:
             stored.check_count()  # Its message has both numbers.
             raise

@@ -18,6 +18,7 @@ from tfless.proto.tensor import VALUE_FIELDS, to_array
 from tfless.proto.wire import BYTES, Field, Scanner, bytes_header
 from tfless.storage.source import Source
 from tfless.tensors.pieces import Array, Decoder, Piece, Shape
+from tfless.tensors.threads import gather
 
 _DATA, _NAME, _SLICE, _TENSOR = 2, 1, 2, 3  # Field numbers.
 _RUN_BYTES = 256 << 10
@@ -79,7 +80,7 @@ class _VarintDecoder(Decoder):
         from tfless.proto.varints import read_varints
 
         carrier = dtypes.BY_NAME["uint16"] if dtype.is_floating else dtype  # 16-bit floats as bit patterns.
-        return read_varints(stored, math.prod(shape), carrier.numpy).view(dtype.numpy).reshape(shape)
+        return read_varints(stored, math.prod(shape), carrier.numpy, gather).view(dtype.numpy).reshape(shape)
 
     def check(self, stored: Source, dtype: DType, shape: Shape) -> None:
         from tfless.proto.varints import iter_varints
