@@ -7,16 +7,15 @@ attributes, in the order that they were set.
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from tfless.errors import Error, ResourceExhaustedError
 from tfless.formats.keras import classes
-from tfless.formats.keras.config import described, name_inner_layers, number_members
+from tfless.formats.keras.config import described, number_members
 from tfless.formats.keras.containers import parse_json
 from tfless.formats.keras.model import Layers, Model, Node, require_depth
+from tfless.formats.keras.placing import Held, add_held, judge_order
 from tfless.formats.keras.saved_model import METRIC_MARK, MODEL_MARKS, Record, SavedModel, is_saved_model
 from tfless.proto.schema import Message
 from tfless.storage.location import Location
@@ -79,14 +78,6 @@ def relabel(labels: dict[str, Label], file: TensorFile, graph: Graph, folder: Lo
     return labels
 
 
-class _Held(NamedTuple):
-    """A layer in another's attribute."""
-
-    attribute: str
-    lists: tuple[int, ...]  # The nodes of the lists and dicts that it is in, outermost first.
-    node: Node
-
-
 class _Reader:
     def __init__(self, file: TensorFile, graph: Graph, saved: SavedModel) -> None:
         self._file = file
@@ -123,7 +114,7 @@ class _Reader:
         else:
             for layer in root.children:
                 layer.step = None  # Even an attribute's name is no path, without the classes below it.
-            _judge_order(root, self._file, self._trained_keys())
+            judge_order(root, self._file, self._trained_keys())
         if top:  # A training loop keeps its step and its metrics beside the model.
             beside = [
                 it for child in self._children[0].values() for it in (child, *self._children[child].values())
@@ -177,7 +168,7 @@ class _Reader:
         own: list[int] = []
         held = list(self._attributes(number, ancestors, own, {*listed, *ancestors}))
         self._add_weights(node, own)
-        self._add_held(node, held)
+        add_held(node, held, self._file)
         if record is None:
             self._name_from_variables(node, own)
         return node
@@ -206,7 +197,7 @@ class _Reader:
 
     def _attributes(
         self, number: int, ancestors: tuple[int, ...], own: list[int], seen: set[int]
-    ) -> Iterator[_Held]:
+    ) -> Iterator[Held]:
         """The layers in an object's attributes. Its variables, in lists too, are added to `own`."""
         pending: list[tuple[str, str, int, tuple[int, ...]]] = [
             (name, name, child, ()) for name, child in reversed(list(self._children[number].items()))
@@ -215,7 +206,7 @@ class _Reader:
         while pending:
             attribute, name, child, lists = pending.pop()
             if child in layers and attribute not in _ADDED:  # Such as in an attribute and in a list.
-                yield _Held(attribute, lists, layers[child])
+                yield Held(attribute, lists, layers[child])
             if child in seen or attribute in _ADDED:
                 continue
             seen.add(child)
@@ -229,7 +220,7 @@ class _Reader:
                 self._leave_out(members.values())
             elif child in self._records or (not self._records and members and "0" not in members):
                 layers[child] = self._layer(child, name, ancestors)
-                yield _Held(attribute, lists, layers[child])
+                yield Held(attribute, lists, layers[child])
             else:
                 self._visit(child)
                 require_depth(len(lists))
@@ -265,49 +256,6 @@ class _Reader:
             names.sort(key=node.untrained.__contains__)
         node.weights = {name: self._variables[numbers[name]][0] for name in names}
 
-    def _add_held(self, node: Node, held: list[_Held]) -> None:
-        """Keras 3 visits attributes by name, private ones last, and stores a layer where it first is."""
-        is_subclassed = node.is_model and not node.children
-        if node.kind == "Bidirectional":  # `layer` is only the pattern for the other two.
-            held = [it for it in held if it.attribute != "layer"]
-        firsts: dict[Node, _Held] = {}
-        by_attribute: dict[str, list[_Held]] = defaultdict(list)
-        for it in held:
-            firsts.setdefault(it.node, it)
-            is_projection = node.kind in classes.ATTENTIONS
-            by_attribute[it.attribute.removeprefix("_") if is_projection else it.attribute].append(it)
-        node.children += firsts
-        if is_subclassed:  # Its `layers` property is visited like any list.
-            by_attribute["layers"] = [_Held("layers", (0,), layer) for layer in firsts]
-        # Last to first, so that the first visit's step is the one that stays.
-        for attribute in sorted(by_attribute, key=lambda name: (name.startswith("_"), name), reverse=True):
-            _give_steps(attribute, by_attribute[attribute])
-        held = list(firsts.values())
-        for layer in self._unordered(held):
-            layer.order_doubt = "may have been added to its list before or after a layer with the same shapes"
-            if is_subclassed and (layer.step or "").startswith("layers/"):
-                layer.doubt = layer.order_doubt
-        name_inner_layers(node, 2)
-        if not node.kind:
-            _name_parts(held)
-
-    def _unordered(self, held: list[_Held]) -> Iterator[Node]:
-        """Keras 2 puts a list's layers where the list was set; Keras 3, where each was appended.
-
-        Keras 3 itself notices a mistake, unless the shapes are the same. Default names give the true order.
-        """
-        alike: dict[tuple[str, tuple[Shape, ...]], list[_Held]] = defaultdict(list)
-        for it in held:
-            if keys := it.node.all_keys():
-                alike[it.node.kind, tuple(self._file.spec(key).shape for key in keys)].append(it)
-        for group in alike.values():
-            if any(first.lists and first.attribute != second.attribute for first, second in pairwise(group)):
-                names = [classes.without_counter(it.node.name) for it in group]
-                if not all(
-                    first[0] == second[0] and first[1] < second[1] for first, second in pairwise(names)
-                ):
-                    yield from (it.node for it in group)
-
     def _name_from_variables(self, node: Node, own: list[int]) -> None:
         """A bare checkpoint has no layer names, but its variables are named after them."""
         scope = self._variables[own[0]][1].rpartition("/")[0] if own else ""
@@ -331,40 +279,3 @@ class _Reader:
         return keys | {
             key for key, name in self._variables.values() if name in named and roles.of(key) == "weight"
         }
-
-
-def _give_steps(attribute: str, held: list[_Held]) -> None:
-    """Where the layers in one attribute are stored. In lists within lists, that varies with the release."""
-    layers = [it.node for it in held]
-    if all(len(it.lists) == 1 for it in held) and len(set(layers)) == len(layers):
-        number_members(layers, attribute)
-        return
-    for it in held:
-        it.node.step = None if it.lists else attribute
-
-
-def _judge_order(root: Node, file: TensorFile, trained: set[str]) -> None:
-    """Keras lists a layer's trainable weights first, and in a checkpoint only slots show which those are."""
-    if trained:
-        for node in root.walk():
-            node.untrained = {name for name, key in node.weights.items() if key not in trained}
-    for layer in root.children:
-        # Where a layer is frozen whole, slots do not show which of its weights were made trainable.
-        owners = [node for node in layer.walk() if node.weights and trained.isdisjoint(node.weights.values())]
-        is_statistic = [name in classes.STATISTICS for node in owners for name in node.weights]
-        shapes = [tuple(file.spec(key).shape for key in node.weights.values()) for node in owners]
-        has_twins = any(node.is_model for node in layer.walk()) and len(set(shapes)) < len(shapes)
-        if not trained and (is_statistic != sorted(is_statistic) or has_twins):
-            layer.order_doubt = "holds layers whose order in the file depends on which of them are frozen"
-        for node, own in zip(owners, shapes, strict=True):
-            if not classes.KNOWN_WEIGHTS.issuperset(node.weights) and len(set(own)) < len(own):
-                layer.order_doubt = "has weights whose order depends on which of them are trainable"
-
-
-def _name_parts(held: list[_Held]) -> None:
-    """Without classes, Keras's own attributes still show a cell, a direction or a projection."""
-    for attribute, lists, node in held:
-        if attribute in ("cell", "layer") and len(held) == 1 and not lists:
-            node.part = ""
-        elif attribute in ("forward_layer", "backward_layer"):
-            node.part = attribute.removesuffix("_layer")
