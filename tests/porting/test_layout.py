@@ -74,15 +74,34 @@ def test_a_kind_that_the_weights_cannot_have_is_refused():
         laid_out(arrays(fc__kernel=(3, 3)), kinds={"fc": "lstm"})
 
 
-def test_a_forget_bias_that_no_graph_records_is_said_or_given(tmp_path, capsys):
+def test_a_forget_bias_that_no_graph_records_must_be_given(tmp_path, capsys):
     source = arrays(rnn__lstm_cell__kernel=(5, 8), rnn__lstm_cell__bias=8)
     stored = source["rnn/lstm_cell/bias"][4:6]
     tfless.save(tmp_path / "in", source)
-    for option, added in (([], 1), (["--forget-bias", "0"], 0)):
-        out = tmp_path / f"{added}.safetensors"
-        assert main(["convert", str(tmp_path / "in"), str(out), "--layout", "torch", *option]) == 0
-        assert ("--forget-bias" in "".join(capsys.readouterr())) == (not option)
+    out = tmp_path / "out.safetensors"
+    command = ["convert", str(tmp_path / "in"), str(out), "--layout", "torch", "--force"]
+    assert main(command) == 2
+    assert "--forget-bias 1" in capsys.readouterr().err and not out.exists()
+    assert main([*command, "--forget-bias", "nan"]) == 2
+    for added in (1, 0):
+        assert main([*command, "--forget-bias", str(added)]) == 0
         np.testing.assert_array_equal(tfless.load(out)["rnn.bias_ih_l0"][2:4], stored + added)
+
+
+def test_a_dense_layer_beside_a_cell_needs_no_forget_bias():
+    assert laid_out(arrays(rnn__dense__kernel=(5, 8), rnn__dense__bias=8))["rnn.dense.weight"].shape == (8, 5)
+
+
+def test_a_bias_shows_which_way_round_a_kernel_is():
+    source = arrays(a__w=(4, 3), a__b=4, b__w=(4, 4), b__b=(4, 1))
+    torch = laid_out(source)
+    np.testing.assert_array_equal(torch["a.weight"], source["a/w"])
+    np.testing.assert_array_equal(torch["b.weight"], source["b/w"])
+    source |= arrays(b__b=4)
+    with pytest.raises(PortError, match=r"b cannot be laid out.*either way round"):
+        laid_out(source)
+    source |= arrays(c__w=(4, 2), c__b=2)  # So `a` is the exception, as a sampled softmax is.
+    np.testing.assert_array_equal(laid_out(source)["b.weight"], source["b/w"].T)
 
 
 def test_a_large_kernel_streams(tmp_path):

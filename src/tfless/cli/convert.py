@@ -47,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--forget-bias",
         type=float,
         metavar="VALUE",
-        help="for --layout, that of TF1's LSTM cells, where no graph records it and it is not 1",
+        help="for --layout, that of TF1's LSTM cells, where no graph records it; TensorFlow's default is 1",
     )
     edits.add_argument(
         "--rename",

@@ -38,7 +38,7 @@ def port(
         strict: Refuse unless every parameter is filled, every weight is used and every recorded setting
             agrees. Without it, those are the report's `problems`.
         use_ema: Take each weight's moving average, where it has one.
-        forget_bias: That of TF1's LSTM cells, where no graph records it and it is not the default, 1.
+        forget_bias: That of TF1's LSTM cells, where no graph records it. TensorFlow's default is 1.
         storage_options: For a URL, as for `open`.
     """
     framework_of(model)

@@ -216,8 +216,11 @@ def _name_after_ops(weights: list[Weight], uses: list[Use]) -> None:
     names: dict[str, str] = {}
     for use in uses:
         for key in use.keys.values():
-            if key in nameless and use.scope.startswith(f"{nameless[key].shared_scope}/"):
-                names.setdefault(nameless[key].scopes[0], _STEPS_WITHIN_LAYER.sub("", use.scope))
+            if key not in nameless:
+                continue
+            shared = nameless[key].shared_scope  # A functional model's name is before it in ops only.
+            if inner := f"/{use.scope}".partition(f"/{shared}/")[2]:
+                names.setdefault(nameless[key].scopes[0], _STEPS_WITHIN_LAYER.sub("", f"{shared}/{inner}"))
     counts = Counter([*names.values(), *{weight.scopes[0] for weight in weights}])
     for weight in nameless.values():
         if (name := names.get(weight.scopes[0])) and counts[name] == 1:

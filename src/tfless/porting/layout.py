@@ -54,6 +54,7 @@ def relayout(
     unheeded = set(said.values())
     tensors: dict[str, Derived] = {}
     doubtful: dict[str, list[str]] = {}
+    cells: list[str] = []  # Those whose forget_bias is unknown.
     cautions: dict[str, list[str]] = {}
     for layer in join_attention(list_layers(weights, forget_bias), even_flat=False):
         try:
@@ -66,7 +67,10 @@ def relayout(
         if any(other != first for other in others):
             doubtful[layer.name] = list(choices)
             continue
-        for text in _cautions(layer, next(iter(choices)), first, layout):
+        kind = next(iter(choices))
+        if recurrent.lacks_forget_bias(layer, kind):
+            cells.append(layer.name)
+        for text in _cautions(layer, kind, layout):
             cautions.setdefault(text, []).append(layer.name)
         for name, value in first.items():
             if name in tensors:
@@ -85,6 +89,10 @@ def relayout(
             f"--kind '{name}' {options[0]} (in Python, kinds={{{name!r}: {options[0]!r}}}).",
             path=file.path,
         )
+    if cells:
+        raise PortError(
+            f"the weights cannot be laid out yet. {recurrent.forget_bias_needed(cells)}", path=file.path
+        )
     if not tensors:
         raise PortError("there are no weights to lay out.", path=file.path)
     if notes is not None:
@@ -92,12 +100,10 @@ def relayout(
     return tensors
 
 
-def _cautions(layer: SourceLayer, kind: str, values: Mapping[str, Value], layout: str) -> Iterator[str]:
+def _cautions(layer: SourceLayer, kind: str, layout: str) -> Iterator[str]:
     """Where the framework's own recurrent layer would not compute what the source's does."""
     if kind not in RECURRENT:
         return
-    if settings.assumes_forget_bias(layer, values):
-        yield f"{settings.FORGET_BIAS_ASSUMED}; for another, give --forget-bias (forget_bias=)."
     for setting, name in settings.unusual_activations(layer).items():
         yield f"the source has {setting}={name!r}, so the model's cell needs that too."
     if (kind, layout) == ("gru", "flax") and "bias" in layer.readings[kind]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfless.errors import Error
-from tfless.porting import settings
+from tfless.porting import recurrent, settings
 from tfless.porting.inventory import take_inventory
 from tfless.porting.layers import SourceLayer
 from tfless.porting.matching import Matching, Pair, Tie
@@ -72,6 +72,9 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
         averages = {}
     if not inventory.is_ordered and any(pair.matched_by == "order" for pair in pairs):
         notes.append("The source does not record the order of its layers, so by_order went by their names.")
+    doubts = [_describe_tie(tie, choices.by_order) for tie in found.ties]  # Not even `strict` waives these.
+    if cells := [it.source.name for it in pairs if recurrent.lacks_forget_bias(it.source, it.fit.kind)]:
+        doubts.append(recurrent.forget_bias_needed(cells))
     report = Report(
         pairings=list(_pairings(pairs, shown | averages)),
         unfilled=[
@@ -82,11 +85,11 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
         ],
         unused=sorted({weight.key for weight in weights} - used - counters),
         ignored=sorted({*inventory.ignored, *excluded, *counters} - set(averages.values())),
-        problems=[*(_describe_tie(tie, choices.by_order) for tie in found.ties), *problems],
+        problems=[*doubts, *problems],
         notes=notes,
     )
-    if found.ties or not pairs or (choices.strict and problems):
-        raise _refusal(report, file.path, can_relax=bool(pairs) and not found.ties)
+    if doubts or not pairs or (choices.strict and problems):
+        raise _refusal(report, file.path, can_relax=bool(pairs) and not doubts)
     return Plan(pairs, report)
 
 
@@ -127,6 +130,13 @@ def _mismatches(found: Matching) -> Iterator[str]:
             unused.append(_outline(source))
     if unused:
         yield f"No layer of the model takes {_listed(unused)}. Use rename= to pair, or exclude= to drop."
+    names = {source.name for source in found.sources}
+    for scope in sorted(name.removesuffix("/mean") for name in names if name.endswith("/mean")):
+        if f"{scope}/variance" in names:
+            yield (
+                f"If {scope} is Keras's Normalization, it computes (x - mean) / sqrt(variance). Give the "
+                "model a module of that name which does so, with `mean` and `variance` as its buffers."
+            )
     vectors = [it for it in found.sources if it.name.endswith("/0") and list(it.readings) == ["plain"]]
     if vectors and any("layer_norm" in target.rule.converters for target in found.targets):
         yield (

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from tfless.porting.layers import Weights
+from tfless.porting.layers import SourceLayer, Weights
 from tfless.porting.values import Misfit, Shifted, Value, concatenate
+from tfless.tensors.units import some
 
-FORGET_BIAS = 1.0  # The default of every TF1 LSTM cell. Only a graph records another.
 RESET_BEFORE = (
     "it is a GRU with reset_after=False, as TF1's GRUCell is. That applies the reset gate before the "
     "product, and PyTorch and Flax apply it after. Write the cell yourself, and copy its weights by hand"
@@ -80,6 +80,19 @@ def tf1_cell(kind: str, weights: Weights, forget_bias: float) -> dict[str, Weigh
     except Misfit:
         return {}
     return {kind: {**weights, **parts, "bias": bias}}
+
+
+def lacks_forget_bias(layer: SourceLayer, kind: str) -> bool:
+    """Whether, taken as `kind`, it is a TF1 LSTM cell whose bias cannot be worked out."""
+    return kind == "lstm" and "recurrent_kernel" not in layer.tensors and "forget_bias" not in layer.config
+
+
+def forget_bias_needed(names: Collection[str]) -> str:
+    return (
+        "A TF1 LSTM cell adds forget_bias to its bias as it runs, and no graph shows the value for "
+        f"{some(names)}. Put the checkpoint's .meta file beside it, or give the value that the cell was "
+        "built with: forget_bias=1.0 (--forget-bias 1) if that was TensorFlow's default."
+    )
 
 
 def _forget_gate_second(value: Value, offset: float) -> Value:

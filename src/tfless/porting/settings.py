@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfless.porting.layers import CONVOLUTIONS, NORMS, RECURRENT, SourceLayer
 from tfless.porting.matching import Pair
-from tfless.porting.recurrent import FORGET_BIAS
-from tfless.porting.values import Shifted, Value
 from tfless.tensors.layers import Layer
 from tfless.tensors.units import some
 
@@ -17,10 +15,6 @@ from tfless.tensors.units import some
 _EPSILON_TOLERANCE = 2e-3
 _USUAL_ACTIVATIONS = {"activation": "tanh", "recurrent_activation": "sigmoid"}
 _DEFAULT_EPSILON = {"torch": 1e-5, "flax": 1e-6}
-FORGET_BIAS_ASSUMED = (
-    f"the source does not record the cell's forget_bias. TensorFlow's default, {FORGET_BIAS:g}, was added to "
-    "the bias"
-)
 
 
 def conflicts(pair: Pair, framework: str, keras_generation: int | None) -> Iterator[str]:
@@ -109,17 +103,14 @@ def _layer_cautions(pair: Pair, framework: str) -> Iterator[str]:
                 f"the source does not record epsilon, and the model has {epsilon:g}. "
                 "Keras's and slim's default is 1e-3; BERT's is 1e-12."
             )
-    if assumes_forget_bias(pair.source, pair.fit.values):
-        yield f"{FORGET_BIAS_ASSUMED}; for another, pass forget_bias=."
+    if kind == "gru" and "reset_after" not in config and "bias" not in pair.source.readings[kind]:
+        yield "with no bias, the source does not show reset_after. The model computes reset_after=True."
+    if target.setting("batch_first", True) is False and not config.get("time_major"):
+        yield "the model takes time as its first axis, and TensorFlow the batch. Write batch_first=True."
     if config.get("merge_mode", "concat") != "concat":
         yield f"the source has merge_mode={config['merge_mode']!r}, so merge the two directions that way."
     if config.get("go_backwards") and not pair.source.direction:
         yield "the source has go_backwards=True, so reverse the input in time."
-
-
-def assumes_forget_bias(source: SourceLayer, values: Mapping[str, Value]) -> bool:
-    steps = (step for value in values.values() for step in value.walk())
-    return "forget_bias" not in source.config and any(isinstance(step, Shifted) for step in steps)
 
 
 def unusual_activations(source: SourceLayer) -> dict[str, Any]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
-from tfless.porting import recurrent, vocabulary
+from tfless.errors import InvalidArgumentError
+from tfless.porting import matrix_axes, recurrent, vocabulary
 from tfless.porting.inventory import Weight
 from tfless.porting.layers import CONVOLUTIONS, PROJECTIONS, RECURRENT, SourceLayer, Weights
 from tfless.porting.values import Misfit, Stored, Value
@@ -39,8 +42,10 @@ class _Group:
 
 def list_layers(weights: Sequence[Weight], forget_bias: float | None = None) -> list[SourceLayer]:
     """In the order of the weights. Attention is four dense layers here; see `join_attention`."""
+    if forget_bias is not None and not (isinstance(forget_bias, Real) and math.isfinite(forget_bias)):
+        raise InvalidArgumentError(f"forget_bias is a finite number, not {forget_bias!r}.")
     layers = []
-    for group in _groups(weights):
+    for group in _groups(matrix_axes.with_matrix_axes(weights)):
         if forget_bias is not None:
             group.config.setdefault("forget_bias", forget_bias)
         specs = {weight.key: weight.spec for weight in group.members.values()}
@@ -146,6 +151,8 @@ def _obstacle(group: _Group) -> str:
         )
     if any(map(_KERAS_1_GATE.fullmatch, group.members)) and group.kind in ("LSTM", "GRU"):
         return "it is from Keras 1, which kept each gate apart. Load and save the model in Keras 2"
+    if config.get("axes_in_doubt"):
+        return matrix_axes.IN_DOUBT
     if config.get("clips"):
         return "it is an LSTM with cell_clip, which PyTorch and Flax do not have"
     if config.get("rms_scaling"):
@@ -260,7 +267,7 @@ def _placed(layer: SourceLayer) -> SourceLayer:
 def _kernel_readings(weights: Weights, leaf: str, group: _Group) -> dict[str, Weights]:
     member = group.members[leaf]
     stored_scope = member.key.rpartition("/")[0]
-    forget_bias = group.config.get("forget_bias", recurrent.FORGET_BIAS)
+    forget_bias = group.config.get("forget_bias", 0.0)  # An LSTM without one is refused once it is chosen.
     is_lstm = vocabulary.TF1_LSTM.search(stored_scope) or "forget_bias" in member.config
     may_be_lstm = is_lstm or vocabulary.RECURRENT_SCOPE.search(stored_scope)  # A cell with a name of its own.
     as_lstm = recurrent.tf1_cell("lstm", weights, forget_bias) if may_be_lstm else {}

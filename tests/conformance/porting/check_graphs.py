@@ -61,6 +61,9 @@ def check_all(folder):
         "tanh for relu": refuse("relu_rnn", nn.RNN(4, 4), "Write nonlinearity='relu'"),
         "relu RNN": port("relu_rnn", nn.RNN(4, 4, nonlinearity="relu", batch_first=True)),
         "exported attention": port("export", nn.Sequential(Block(), Block()), by_order=True),
+        "the same in a functional model": port(
+            "functional_export", nn.Sequential(Block(), Block()), by_order=True
+        ),
         "its layout": partial(export_layout, folder),
         "numbered norms": refuse("numbered.weights.h5", Block(), f"rename={named}"),
         "named norms": port(

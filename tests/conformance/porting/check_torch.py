@@ -220,6 +220,21 @@ def tf1_layout(folder, name):
     return compare(folder, name, model)
 
 
+def unknown_forget_bias(folder):
+    source, model = folder / "forgetful-bare", TF1_MODELS["forgetful"]()
+    for work in (
+        partial(tfless.port, source, model),
+        partial(tfless.port, source, model, strict=False),
+        partial(tfless.port_back, model, source),
+        partial(tfless.edit, source, layout="torch"),
+    ):
+        text = refusal(work)
+        assert "forget_bias=1.0" in text, text
+    tfless.port(source, model, forget_bias=0.25)
+    with tfless.port_back(model, source, forget_bias=0.25) as back:
+        assert tfless.diff(source, back, atol=1e-6).same
+
+
 def damaged_graph(folder):
     for suffix in (".index", ".data-00000-of-00001"):
         shutil.copy(folder / f"slim{suffix}", folder / f"cut{suffix}")
@@ -236,7 +251,7 @@ def tf1_checks(folder):
             ported, folder, name, f"{name}-frozen.pb", build, by_order=name == "raw"
         )
         if name != "raw":
-            forget_bias = {"forgetful": 0.25, "block_lstm": 0.5}.get(name)
+            forget_bias = {"forgetful": 0.25, "block_lstm": 0.5}.get(name, 1.0)
             checks[f"{name} bare"] = partial(
                 ported, folder, name, f"{name}-bare", build, forget_bias=forget_bias
             )
@@ -244,6 +259,7 @@ def tf1_checks(folder):
             checks[f"{name} layout"] = partial(tf1_layout, folder, name)
     return checks | {
         "averages": partial(ported, folder, "slim-ema", "slim", models.SlimCnn, use_ema=True),
+        "unknown forget_bias": partial(unknown_forget_bias, folder),
         "damaged graph": partial(damaged_graph, folder),
         "tf1_gru": partial(refused, folder, "tf1_gru", nn.GRU(3, 4), "reset_after=False"),
         "peepholes": partial(refused, folder, "peepholes", nn.LSTM(3, 4), "peepholes"),

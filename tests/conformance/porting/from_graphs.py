@@ -51,8 +51,10 @@ def write_exports(folder):
     import tf_keras
 
     x = RANDOM.normal(size=(2, 5, 8)).astype(np.float32)
+    features = keras.Input(x.shape[1:])
     models = {
         "export": encoder(keras),
+        "functional_export": keras.Model(features, encoder(keras)(features)),
         "numbered": encoder(tf_keras),
         "relu_export": keras.Sequential([keras.layers.LSTM(8, activation="relu")]),
     }
