@@ -218,6 +218,12 @@ def test_opening_options_reach_the_source(tmp_path):
         ({"exclude": "^opt/_variables/"}, False),
     ],
 )
-def test_filtering_away_weights_that_keras_keys_under_its_optimizer_is_noted(edits, is_noted):
+def test_filters_keep_the_weights_that_keras_keys_under_its_optimizer(edits, is_noted):
     with tfless.edit(CHECKPOINTS / "keras", **edits) as view:
         assert any("keyed under another object" in note for note in view.notes()) == is_noted
+        assert view.source.roles.expected_keys and view.source.roles.expected_keys.keys() <= view.kept.keys()
+
+
+def test_such_a_weight_can_still_be_excluded_by_its_key():
+    with tfless.edit(CHECKPOINTS / "keras", exclude="^opt/_trainable_variables/0/") as view:
+        assert len(view) == len(view.source) - 1

@@ -52,7 +52,8 @@ def test_a_name_chooses_between_two_averages():
 
 
 def test_what_looks_like_a_slot_but_is_kept_is_listed(without_meta):
-    (note,) = tfless.edit(without_meta, drop_optimizer=True).notes()
+    averages, note = tfless.edit(without_meta, drop_optimizer=True).notes()
+    assert "--use-ema" in averages
     assert all(name in note for name in ("scale/trainer", "table/trainer_1", "table/slow"))
 
 

@@ -200,3 +200,20 @@ def test_values_from_another_kind_of_model(giver, naming):
         kernel = "head/kernel"
         swapped = tfless.edit(view, names="variable", use_ema=True)[kernel]
         assert same(swapped, tfless.edit(given, use_ema=True)[kernel])
+
+
+def test_an_average_is_transformed_with_its_weight():
+    source = {"w": np.float32([1, 2]), "w/ExponentialMovingAverage": np.float32([3, 4])}
+    with tfless.edit(source, transform={"w": np.negative}) as view:
+        assert tfless.edit(view, use_ema=True)["w"].tolist() == [-3, -4]
+    with tfless.edit(source, transform={"^w": np.negative}) as view:
+        assert view["w/ExponentialMovingAverage"].tolist() == [-3, -4]
+
+
+@pytest.mark.parametrize("edits", [{"replace": {"w": [5, 6]}}, {"transform": {"w": np.negative}}])
+def test_a_copy_that_may_be_an_average_is_not_left_behind(edits):
+    source = {name: np.float32([1, 2]) for name in ("w", "w/slow", "v", "v/slow")}
+    with pytest.raises(errors.InvalidArgumentError, match=r"may be moving averages.*'w/slow'"):
+        tfless.edit(source, **edits)
+    assert list(tfless.edit(source, exclude="w/slow", **edits)) == ["v", "v/slow", "w"]
+    assert tfless.edit(source, replace={"w": [5, 6], "w/slow": [7, 8]})["w/slow"].tolist() == [7, 8]

@@ -30,12 +30,13 @@ def port_back(
     strict: bool = True,
     use_ema: bool = False,
     forget_bias: float | None = None,
+    drop_optimizer: bool = False,
     storage_options: StorageOptions = None,
 ) -> TensorFile:
     """A view of `source` with a copy of the model's values, to give to `save`.
 
     Pass the arguments that `port` took. A weight's moving average gets the model's value too, with or without
-    `use_ema`. Every other tensor, such as optimizer state, stays as it is.
+    `use_ema`. Every other tensor stays as it is, but for the optimizer's state under `drop_optimizer`.
     """
     framework_of(model)
     with api.opened(source, storage_options=storage_options) as file:
@@ -51,7 +52,7 @@ def port_back(
                 if not np.array_equal(values.setdefault(key, array), array, equal_nan=True):
                     reason = "several layers share it, but the model has different values for them."
                     raise PortError(reason, path=file.path, tensor=key)
-    return edit(source, replace=values, storage_options=storage_options)
+    return edit(source, drop_optimizer=drop_optimizer, replace=values, storage_options=storage_options)
 
 
 def _stored_values(pair: Pair, file: TensorFile) -> dict[str, Array]:

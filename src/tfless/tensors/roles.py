@@ -23,6 +23,7 @@ class Roles:
         self.slots: dict[str, str] = {}  # The weight of each slot, where that is known.
         # Named like a slot or an average, but a weight for want of evidence; and whom it is named after.
         self.lookalikes: dict[str, str | None] = {}
+        self.possible_averages: set[str] = set()  # An optimizer's, among which may be unmarked averages.
         # Groups of averages whose weights share a name and a shape, and so were paired by their order.
         self.rivals: list[list[str]] = []
         self.series: list[list[str]] = []  # Averages that were paired by name, in the order of their making.
@@ -74,6 +75,7 @@ class Roles:
         roles = Roles(keys(self.others), pairs(self.averages))
         roles.slots = pairs(self.slots)
         roles.lookalikes = {name: names.get(weight) for name, weight in keys(self.lookalikes).items()}
+        roles.possible_averages = {names[key] for key in self.possible_averages if key in names}
         roles.rivals = [[names[key] for key in group if key in names] for group in self.rivals]
         roles.series = [[names[key] for key in series if key in names] for series in self.series]
         roles.in_model_order = {names[key] for key in self.in_model_order if key in names}
@@ -90,6 +92,7 @@ class Roles:
         self.averages |= other.averages
         self.slots |= other.slots
         self.lookalikes |= other.lookalikes
+        self.possible_averages |= other.possible_averages
         self.rivals += other.rivals
         self.series += other.series
         self.in_model_order |= other.in_model_order

@@ -64,7 +64,7 @@ def edit(
             Each may be called twice.
         layout: "torch" or "flax": the weights alone, with that framework's names and axes.
         kinds: For `layout`, what the weights that match each pattern are, where the file does not say.
-        forget_bias: For `layout`, that of TF1's LSTM cells, where no graph records it and it is not 1.
+        forget_bias: For `layout`, that of TF1's LSTM cells, where no graph records it.
         rename: Regular expressions and their replacements, applied in turn as by `re.sub`; or a function.
         add: More tensors: a dict, a file, or a list of those.
         cast: The new dtype of every float tensor. A value that would overflow is an error when it is read.
@@ -145,15 +145,18 @@ def _filtered(file: TensorFile, naming: Naming, include: Patterns, exclude: Patt
     include = list(include) if isinstance(include, Iterator) else include
     exclude = list(exclude) if isinstance(exclude, Iterator) else exclude
     names = select(file, naming, include, exclude)
+    spared = lost_by_key(file, names, include, exclude) if naming == "key" else []
+    if spared:
+        names = {key: key for key in sorted([*names, *spared])}
     for key in file.index_names:
         names.pop(key, None)
     if not include and not exclude:
         file.specs()  # All at once is quicker. With filters, a damaged entry can still be left out.
     draft = Draft(file, names, {key: borrowed(file, key) for key in names})
-    if naming == "key" and (lost := lost_by_key(file, names, include, exclude)):
+    if spared:
         draft.notes.append(
-            f"The filters drop weights that are keyed under another object, as Keras 3 keys them under its "
-            f"optimizer: {some(lost)}. To keep them, use --drop-optimizer, or filter with --names path."
+            "Kept weights that are keyed under another object, as Keras 3 keys them under its optimizer, and "
+            f"whose own paths pass the filters: {some(spared)}. To filter by those, use --names path."
         )
     return draft
 

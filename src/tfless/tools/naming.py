@@ -109,14 +109,20 @@ def filtered(file: TensorFile, names: dict[str, str], include: Patterns, exclude
 
 
 def lost_by_key(file: TensorFile, kept: Collection[str], include: Patterns, exclude: Patterns) -> list[str]:
-    """The weights that the filters dropped only because they are keyed under another object."""
+    """The weights that the filters miss only because they are keyed under an optimizer.
+
+    An excluding pattern that matches none of the optimizer's own state is meant for such weights.
+    """
     wanted, unwanted = compile_patterns(include), compile_patterns(exclude)
-    if not wanted and not unwanted:
+    if not (wanted or unwanted) or not file.roles.expected_keys:
         return []
+    state = [key for key, role in file.roles.others.items() if role == "optimizer"]
+    aimed = [pattern for pattern in unwanted if not any(map(pattern.search, state))]
     lost = []
     for key, expected in file.roles.expected_keys.items():
         is_wanted = not wanted or any(pattern.search(expected) for pattern in wanted)
-        if key not in kept and is_wanted and not any(pattern.search(expected) for pattern in unwanted):
+        is_unwanted = any(pattern.search(expected) for pattern in unwanted)
+        if key not in kept and is_wanted and not is_unwanted and not any(it.search(key) for it in aimed):
             lost.append(key)
     return lost
 

@@ -154,19 +154,23 @@ def _finite_complex(dtype: DType, array: Array) -> Array:
         raise InvalidArgumentError(f"its new values do not all fit its dtype, {dtype.name}.") from None
 
 
-def _replace_averages(draft: Draft, given: Collection[str]) -> None:
-    """Left alone, an average would bring the old value back with the next --use-ema."""
+def _followers(draft: Draft, changed: Collection[str]) -> dict[str, str]:
+    """The moving averages that must change with these tensors, and the weight of each.
+
+    Left alone, an average would bring the old value back, with the next --use-ema or at the end of `fit`.
+    """
     file, roles = draft.source, draft.source.roles
-    averages = [key for key in draft.names if roles.of(key) == "ema" and key not in given]
-    shapes = {file.spec(key).shape for key in given if roles.of(key) == "weight"}
-    if unpaired := [key for key in averages if key not in roles.averages and file.spec(key).shape in shapes]:
-        raise InvalidArgumentError(
-            f"a replaced weight's moving average takes its new value too, but the file does not show whose "
-            f"these are: {described(file, unpaired)}. Give them values, or drop them with --exclude.",
-            path=file.path,
-        )
-    pairs = true_pairs(file, [key for key in averages if file.spec(key).shape in shapes])
-    followers = {key: weight for key in averages if (weight := pairs.get(key)) and weight in given}
+    shapes = {file.spec(key).shape for key in changed if roles.of(key) == "weight"}
+    others = [key for key in draft.names if key not in changed and file.spec(key).shape in shapes]
+    _require_no_hidden_averages(draft, changed, others)
+    averages = [key for key in others if roles.of(key) == "ema"]
+    pairs = true_pairs(file, averages)
+    return {key: weight for key in averages if (weight := pairs.get(key)) and weight in changed}
+
+
+def _replace_averages(draft: Draft, given: Collection[str]) -> None:
+    file = draft.source
+    followers = _followers(draft, given)
     for key, weight in followers.items():
         dtype = file.spec(key).dtype
         tensor = draft.tensors[weight]
@@ -178,24 +182,32 @@ def _replace_averages(draft: Draft, given: Collection[str]) -> None:
     if followers:
         names = [draft.names[key] for key in followers]
         draft.notes.append(f"Moving averages took their weights' new values too: {some(names)}.")
-    unexplained = [
-        name
-        for key, name in draft.names.items()
-        if roles.of(key) == "optimizer"
-        and key not in roles.slots
-        and key not in given
-        and file.spec(key).shape
-        and file.spec(key).shape in shapes
-    ]
-    if unexplained and not averages:
-        draft.notes.append(
-            f"The file does not say what these are for, and they keep their values: {some(unexplained)}. If "
-            "the optimizer had use_ema=True, add --drop-optimizer, or training brings the old weights back."
+
+
+def _require_no_hidden_averages(draft: Draft, changed: Collection[str], others: Sequence[str]) -> None:
+    """Refuse if one of the `others` would keep its value, and may be the average of a changed weight."""
+    file, roles = draft.source, draft.source.roles
+    kept = [key for key in others if key not in draft.rewritten]
+    if unpaired := [key for key in kept if roles.of(key) == "ema" and key not in roles.averages]:
+        raise InvalidArgumentError(
+            "a changed weight's moving average changes with it, but the file does not show whose these "
+            f"are: {described(file, unpaired)}. Give them values, or drop them with --exclude.",
+            path=file.path,
         )
-    doubtful = [key for key, weight in roles.lookalikes.items() if weight in given and key not in given]
-    if names := [draft.names[key] for key in doubtful if key in draft.names]:
-        draft.notes.append(
-            f"These may be averages of replaced weights, and keep their values: {some(names)}."
+    if unmarked := [draft.names[key] for key in kept if key in roles.possible_averages]:
+        raise InvalidArgumentError(
+            f"the file does not say whether there are moving averages among {some(unmarked)}. If there are, "
+            "training would bring the old weights back. Add --drop-optimizer (drop_optimizer=True).",
+            path=file.path,
+        )
+    copies = [key for key in kept if key in roles.lookalikes]
+    weights = true_pairs(file, copies)
+    if doubtful := [key for key in copies if weights[key] is None or weights[key] in changed]:
+        raise InvalidArgumentError(
+            "these are named after changed weights, and may be moving averages that would keep the old "
+            f"values: {described(file, doubtful)}. Give them values too, drop them with --exclude, or put a "
+            "TF1 checkpoint's .meta file beside it.",
+            path=file.path,
         )
 
 
@@ -204,7 +216,7 @@ def transform_values(draft: Draft, transforms: Transforms) -> None:
     if not isinstance(transforms, Mapping) or not all(map(callable, transforms.values())):
         raise InvalidTypeError("give transform as {name or pattern: function}.")
     keys = {name: key for key, name in draft.names.items()}
-    functions = defaultdict(list)
+    functions: dict[str, list[Callable[[Array], Any]]] = defaultdict(list)
     for wanted, function in transforms.items():
         if wanted in keys:
             chosen = [keys[wanted]]
@@ -212,9 +224,22 @@ def transform_values(draft: Draft, transforms: Transforms) -> None:
             chosen = matching(draft.source, draft.names, compile_patterns([wanted])[0])
         for key in chosen:
             functions[key].append(function)
+    followers = _followers(draft, functions.keys())
+    room = _apply_all(draft, functions, _KEPT_TRANSFORM_BYTES)
+    # A function that changes a shape may not suit an average, so `require_fitting_state` asks about those.
+    alike = {
+        average: functions[weight]
+        for average, weight in followers.items()
+        if draft.tensors[weight].spec.shape == draft.tensors[average].spec.shape
+    }
+    _apply_all(draft, alike, room)
+    if names := [draft.names[key] for key in alike]:
+        draft.notes.append(f"Moving averages were transformed as their weights were: {some(names)}.")
 
+
+def _apply_all(draft: Draft, functions: Mapping[str, Sequence[Callable[[Array], Any]]], room: int) -> int:
+    """Keeps up to `room` bytes of results, and returns the room that is left."""
     before = DerivedFile(draft.source.path, {draft.names[key]: draft.tensors[key] for key in functions})
-    room = _KEPT_TRANSFORM_BYTES
     for key, chain in functions.items():
         name = draft.names[key]
         old = before.spec(name)
@@ -234,10 +259,7 @@ def transform_values(draft: Draft, transforms: Transforms) -> None:
         if spec.shape != old.shape:
             draft.how[key].append(f"shape {list(old.shape)} to {list(spec.shape)}")
     draft.rewritten.update(functions)
-    averages = draft.source.roles.averages
-    behind = [key for key, weight in averages.items() if weight in functions and key not in functions]
-    if names := [draft.names[key] for key in behind if key in draft.names]:
-        draft.notes.append(f"These moving averages were not transformed with their weights: {some(names)}.")
+    return room
 
 
 def _apply(functions: Sequence[Callable[[Array], Any]], array: Array) -> tuple[Array, Spec]:

@@ -22,6 +22,11 @@ def drop_training_state(draft: Draft) -> None:
     state = [key for key in draft.names if roles.of(key) == "optimizer"]
     if not state:
         draft.notes.append("No optimizer state was recognised, so none was dropped.")
+    if averages := [key for key in draft.names if roles.of(key) == "ema"]:
+        draft.notes.append(
+            f"The source also has {counted(len(averages), 'moving average')} of weights. --use-ema puts them "
+            "in their weights' place, and --exclude drops them."
+        )
     if doubtful := [name for key, name in draft.names.items() if key in roles.lookalikes]:
         draft.notes.append(
             f"Kept {counted(len(doubtful), 'tensor')} named like slots, as nothing in the file shows that "
@@ -51,7 +56,7 @@ def use_averages(draft: Draft, ema_names: Sequence[str], filtered_out: Collectio
             copies[weight].append(average)
     _require_all_paired(draft, pairs, named)
     if not copies:
-        raise _no_averages(draft)
+        raise InvalidArgumentError("no weight has a moving-average (EMA) copy to use.", path=file.path)
 
     for weight, averages in copies.items():
         chosen = _choose(file, weight, averages, named, filtered_out)
@@ -64,25 +69,12 @@ def use_averages(draft: Draft, ema_names: Sequence[str], filtered_out: Collectio
     draft.drop(draft.used_averages)
 
 
-def _no_averages(draft: Draft) -> InvalidArgumentError:
-    file, roles = draft.source, draft.source.roles
-    reason = "no weight has a moving-average (EMA) copy to use."
-    state = [key for key, role in roles.others.items() if role == "optimizer" and key not in roles.slots]
-    if unknown := [key for key in state if file.spec(key).shape]:
-        reason = (
-            "no weight has a moving-average (EMA) copy that the file marks as one. It does not say what "
-            f"these are for: {some(unknown)}. If the optimizer had use_ema=True, load the file in Keras and "
-            "call optimizer.finalize_variable_values(model.trainable_variables)."
-        )
-    return InvalidArgumentError(reason, path=file.path)
-
-
 def use_any_averages(draft: Draft, ema_names: Sequence[str]) -> None:
     """The same for a file that need not have any, nor know all the names."""
     endings = _endings(draft.source)
     known = [name for name in ema_names if any(map(_numbered(name).fullmatch, endings.values()))]
-    has_averages = "ema" in draft.source.roles.others.values()
-    if has_averages or known or (endings and not ema_names):
+    roles = draft.source.roles
+    if "ema" in roles.others.values() or roles.possible_averages or known or (endings and not ema_names):
         use_averages(draft, known, ())
 
 
@@ -135,6 +127,12 @@ def _require_all_paired(draft: Draft, pairs: dict[str, str], named: set[str]) ->
             "the file does not show which weights these moving averages follow: "
             f"{described(file, unpaired)}. Swap them in the model itself; or export them with --include, "
             "--rename them after their weights, and give them to --values-from.",
+            path=file.path,
+        )
+    if unmarked := [key for key in sorted(roles.possible_averages) if file.spec(key).shape in raw_shapes]:
+        raise InvalidArgumentError(
+            f"the file does not say what these are for: {some(unmarked)}. If the optimizer had use_ema=True, "
+            "load the file in Keras and call optimizer.finalize_variable_values(model.trainable_variables).",
             path=file.path,
         )
     if named:

@@ -104,7 +104,8 @@ def the_offered_rename_works(folder):
     model = nn.ModuleDict({"low": nn.LSTMCell(2, 2), "high": nn.LSTMCell(2, 2)})
     source = dense(*cells, shape=(4, 8))
     untouched(source, model, "rename={'rnn/l0': 'low'}")
-    assert tfless.port(source, model, rename={"rnn/l0": "low"}).pairings[0].sources == (f"{cells[0]}/kernel",)
+    report = tfless.port(source, model, rename={"rnn/l0": "low"}, forget_bias=1.0)
+    assert report.pairings[0].sources == (f"{cells[0]}/kernel",)
 
 
 @promise
@@ -204,6 +205,28 @@ def what_the_source_lacks_cannot_go_back(folder):
     assert "Keras's and slim's default is 1e-3" in tfless.port(source, model).notes[0]
     model.weight.data[0] = 2
     assert "Freeze it" in refusal(lambda: tfless.port_back(model, source))
+
+
+@promise
+def a_time_major_model_is_pointed_out(folder):
+    source = {"rnn/kernel": noise(3, 8), "rnn/recurrent_kernel": noise(2, 8), "rnn/bias": noise(8)}
+    assert "batch_first=True" in tfless.port(source, nn.LSTM(3, 2)).notes[0]
+    assert not tfless.port(source, nn.LSTM(3, 2, batch_first=True)).notes
+
+
+@promise
+def a_normalization_is_explained(folder):
+    source = dense("fc") | {"scaler/mean": noise(4), "scaler/variance": noise(4)}
+    untouched(source, linears("fc"), "If scaler is Keras's Normalization")
+
+
+@promise
+def going_back_past_unmarked_averages_needs_the_optimizer_dropped(folder):
+    state = {"optimizer/vars/0": np.int64(1), "optimizer/vars/1": noise(4, 4), "optimizer/vars/2": noise(4)}
+    path, model = folder / "averaged.weights.h5", linears("fc")
+    tfless.save(path, {"layers/dense/vars/0": noise(4, 4), "layers/dense/vars/1": noise(4)} | state)
+    assert "drop_optimizer=True" in refusal(lambda: tfless.port_back(model, path))
+    assert len(tfless.port_back(model, path, drop_optimizer=True)) == 2
 
 
 @promise

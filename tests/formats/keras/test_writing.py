@@ -162,10 +162,13 @@ def test_keras_2_13s_numbers_become_keras_3s(tmp_path):
 def test_new_values_never_leave_averages_behind_in_silence(tmp_path):
     replace = {"layers/dense/vars/0": np.ones((4, 5), "f4")}
     source = KERAS / "keras3.weights.h5"
-    saved = tfless.convert(source, tmp_path / "kept.weights.h5", replace=replace)
-    assert any("use_ema=True" in note for note in saved.notes)
+    for edits in ({"replace": replace}, {"transform": {"layers/dense/vars/0": np.negative}}):
+        with pytest.raises(errors.InvalidArgumentError, match=r"'optimizer/vars/2'.*--drop-optimizer"):
+            tfless.convert(source, tmp_path / "kept.weights.h5", **edits)
     saved = tfless.convert(source, tmp_path / "dropped.weights.h5", replace=replace, drop_optimizer=True)
-    assert not any("use_ema=True" in note for note in saved.notes)
+    assert not any(name.startswith("optimizer") for name in saved.names)
+    with pytest.raises(errors.InvalidArgumentError, match="finalize_variable_values"):
+        tfless.edit(KERAS / "keras3.keras", use_ema=True, drop_optimizer=True, replace=source)
 
     folder = tmp_path / "model"
     with zipfile.ZipFile(KERAS / "keras3.keras") as archive:
@@ -182,8 +185,48 @@ def test_bare_keras_2_weights_that_may_be_a_subclassed_models(tmp_path):
     with h5py.File(tmp_path / "old.weights.h5", "w") as file:
         file["metrics/mean/vars/0"] = np.float32(0)
         file["layers/dense/vars/0"], file["layers/dense_1/vars/0"] = np.ones((2, 3, 3), "f4")
-    with pytest.raises(errors.InvalidArgumentError, match="may be subclassed"):
+    with pytest.raises(errors.InvalidArgumentError, match="may be a subclassed model"):
         tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5")
     with h5py.File(tmp_path / "old.weights.h5", "a") as file:
         file.create_group("layers/input_layer/vars")
     tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5")
+
+
+def write_like_layers(path, scope="layers", others=()):
+    with h5py.File(path, "w") as file:
+        for owner in {"", scope.rpartition("/")[0], scope.rpartition("/ffn")[0]}:
+            file.create_group(f"{owner}/vars")
+        file[f"{scope}/dense/vars/0"], file[f"{scope}/dense_1/vars/0"] = np.arange(18.0).reshape(2, 3, 3)
+        for key, value in dict(others).items():
+            file[key] = value
+
+
+@pytest.mark.parametrize("scope", ["layers", "encoder/layers", "layers/block/ffn/layers"])
+def test_like_layers_of_an_unknown_release_are_refused_and_the_way_out_works(tmp_path, scope):
+    old, new = tmp_path / "old.weights.h5", tmp_path / "new.weights.h5"
+    write_like_layers(old, scope)
+    with pytest.raises(
+        errors.InvalidArgumentError, match=r"(?s)'layers/dense', 'layers/dense_1'.*safetensors"
+    ):
+        tfless.convert(old, new)
+    tfless.convert(old, tmp_path / "between.safetensors")
+    tfless.convert(tmp_path / "between.safetensors", new)
+    assert tfless.diff(old, new).same
+
+
+@pytest.mark.parametrize(
+    ("scope", "others"),
+    [
+        ("blocks", {}),
+        ("layers/sequential/layers", {}),
+        ("layers", {"optimizer/vars/0": 3, "optimizer/vars/1": 0.1}),  # Only Keras 3 stores the rate.
+        (
+            "layers",
+            {f"layers/attention/{it}_dense/vars/0": [1.0] for it in ("query", "key", "value", "output")},
+        ),
+    ],
+)
+def test_like_layers_whose_order_is_known_are_copied(tmp_path, scope, others):
+    write_like_layers(tmp_path / "old.weights.h5", scope, others)
+    tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5")
+    assert tfless.diff(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5").same

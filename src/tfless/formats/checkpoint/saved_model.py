@@ -160,7 +160,8 @@ def _require_same_variables(original: TensorFile, tensors: TensorFile, model: Lo
     if differing := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):
         raise InvalidArgumentError(
             "a SavedModel's graph fixes its variables' names, dtypes and shapes, so only values can change. "
-            f"These differ: {some(differing)}. Write a checkpoint instead.",
+            f"These differ: {some(differing)}. Write a checkpoint instead; or, for a model that only "
+            "predicts, run `tfless freeze`.",
             path=str(model),
         )
 

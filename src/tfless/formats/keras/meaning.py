@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tfless.errors import DataLossError
-from tfless.formats.keras import containers, named, numbered
+from tfless.formats.keras import containers, named, numbered, releases
 from tfless.formats.keras.classes import as_mapping, as_text
 from tfless.formats.keras.hdf5.contents import Contents
 from tfless.formats.keras.model import Layers, Model, Node
@@ -94,19 +94,22 @@ class Meaning:
             self._version = as_text(package.document(containers.METADATA).get("keras_version"))
             self.config = package.document(containers.CONFIG)
             self._optimizer = as_mapping(as_mapping(self.config.get("compile_config")).get("optimizer"))
-        generation = _generation(self._version) or (2 if numbered.is_from_keras_2(files) else 3)
+        generation = _generation(self._version) or (2 if releases.shows_keras_2(files) else 3)
         root = numbered.folders_of(files, generation)
         optimizers = numbered.take_optimizers(root, self._specs)
         self.optimizer_groups = list(optimizers)
         self.roles.metrics.update(numbered.take_metrics(root))
         self.roles.others.update(dict.fromkeys(self.roles.metrics, "bookkeeping"))
         self.model = numbered.read_model(root, self.config, self._specs, generation)
+        if generation == 2:
+            releases.doubt_keras_2(self.model.root, root, self._specs)
+        elif not self._version and not releases.shows_keras_3(root, optimizers.values(), self._specs):
+            releases.doubt_like_layers(self.model.root, self._specs)
         self.labels = self.model.labels()
-        for folder in optimizers.values():
+        state = State(self.model, self._specs, self.roles, self.labels)
+        for step, folder in optimizers.items():
             self.roles.others.update(dict.fromkeys(folder.all_keys(), "optimizer"))
-        if "optimizer" in optimizers:
-            state = State(self.model, self._specs, self.roles, self.labels)
-            state.add_numbered(optimizers["optimizer"], self._optimizer)
+            state.add_numbered(folder, self._optimizer if step == "optimizer" else {})
 
 
 def _generation(version: str) -> int | None:

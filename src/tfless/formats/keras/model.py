@@ -26,6 +26,7 @@ class Node:
     scope: str | None = None  # What it adds to its weights' variable names, if that is not `name`.
     part: str | None = None  # What it adds to their names within the enclosing Layer, likewise.
     is_model: bool = False
+    is_graph: bool = False  # Seen to be sequential or functional, even if its class is unknown.
     is_frozen: bool = False
     shared_id: int | None = None  # The same for each listing of one layer, where the config says.
     weights: dict[str, str] = field(default_factory=dict)  # Its own, by name, in Keras 3's order.

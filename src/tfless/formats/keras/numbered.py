@@ -7,7 +7,7 @@ reached twice is stored once. From Keras 3.6, each `vars` group has the object's
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,9 +20,8 @@ from tfless.tensors.pieces import Spec
 
 VARIABLES = "vars"
 # Keras 2's spellings. Keras 2.12 and 2.13 have the first.
-_DEPENDENCIES = "_layer_checkpoint_dependencies"
-_OLDER_STEPS = {_DEPENDENCIES: "layers"} | {f"_{it}": it for it in classes.PROJECTIONS}
-_SUBCLASSED = "is a subclassed model, whose attributes Keras 2 and Keras 3 visit in different orders"
+DEPENDENCIES = "_layer_checkpoint_dependencies"
+_OLDER_STEPS = {DEPENDENCIES: "layers"} | {f"_{it}": it for it in classes.PROJECTIONS}
 _OPTIMIZER_NAMES = ("ada", "sgd", "rmsprop", "nadam", "ftrl", "lion", "lamb", "muon", "loss_scale_optimizer")
 
 
@@ -63,15 +62,6 @@ def is_numbered(contents: Contents) -> bool:
     return any(steps_of(group)[-1] == VARIABLES for group in contents.groups)
 
 
-def is_from_keras_2(files: Sequence[Contents]) -> bool:
-    """For a file that records no version. One with none of these signs could be from either release."""
-    steps = {step for contents in files for group in contents.groups for step in group.split("/")}
-    has_private_projections = "_query_dense" in steps and "query_dense" not in steps
-    has_backslashes = any("\\" in step for step in steps)
-    has_metrics = any("metrics/mean" in contents.groups for contents in files)  # A compiled model's loss.
-    return has_private_projections or has_backslashes or has_metrics or _DEPENDENCIES in steps
-
-
 def folders_of(files: Iterable[Contents], generation: int) -> Folder:
     root = Folder()
     older = _OLDER_STEPS if generation == 2 else {}
@@ -88,7 +78,7 @@ def folders_of(files: Iterable[Contents], generation: int) -> Folder:
                     if current not in folder.members:
                         folder.members[current] = Folder()
                     folder = folder.members[current]
-                    if step == _DEPENDENCIES:
+                    if step == DEPENDENCIES:
                         counted_twice.add(folder)
                 folder.places.append((contents, group))
                 by_group[group] = folder
@@ -142,37 +132,7 @@ def read_model(root: Folder, config: Mapping[str, Any], specs: Mapping[str, Spec
     node.is_model = True
     node.name = node.name or root.name
     _Reader(specs, generation, config).fill(node, root, "")
-    if generation == 2:
-        if not node.is_ordered and root.members.keys() - {"layers"}:
-            node.doubt = _SUBCLASSED
-        for model in node.walk():
-            if _is_subclassed(model) and _has_like_layers(model, specs):
-                model.doubt = _SUBCLASSED
-        layers = root.members.get("layers", Folder())
-        shows_its_kind = node.kind or layers.is_of_graph or "input_layer" in layers.members
-        if not shows_its_kind and _has_like_layers(node, specs):
-            node.name = node.name or "model"
-            node.doubt = (
-                "has like layers and may be subclassed, in which case Keras 3 may order them otherwise"
-            )
     return Model(node, generation)
-
-
-def _is_subclassed(node: Node) -> bool:
-    """Of one that has `layers`. Without a config, only a step in a list shows a class."""
-    if node.kind:
-        return node.kind not in classes.MODELS and not (node.is_model and node.is_ordered)
-    return "/" in (node.step or "")
-
-
-def _has_like_layers(model: Node, specs: Mapping[str, Spec]) -> bool:
-    """Whether Keras 3 could take one member of `layers` for another, and notice nothing."""
-    looks = [
-        (classes.without_counter(child.step)[0], *(specs[key].shape for key in child.all_keys()))
-        for child in model.children
-        if child.step and child.step.startswith("layers/") and child.all_keys()
-    ]
-    return len(set(looks)) < len(looks)
 
 
 class _Reader:
@@ -183,6 +143,8 @@ class _Reader:
         self._filled: dict[tuple[str, str], Node] = {}
 
     def fill(self, node: Node, folder: Folder, path: str) -> None:
+        layers = folder.members.get("layers")
+        node.is_graph = layers is not None and (layers.is_of_graph or "input_layer" in layers.members)
         keys = folder.numbered_keys()
         if keys is None:
             node.weights = dict(sorted(folder.variables.items(), key=lambda item: (len(item[0]), item[0])))

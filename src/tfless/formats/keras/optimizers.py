@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfless.formats.keras import classes
@@ -17,6 +17,7 @@ from tfless.tensors.roles import Roles
 
 AVERAGE = "average"
 _MOST_SLOT_WORDS = 3  # As in accumulated_delta_var.
+_MOST_TENSORS_A_WEIGHT = 5  # An average, an accumulated gradient and three slots.
 
 
 class _Round(NamedTuple):
@@ -81,7 +82,10 @@ class State:
         folder = folder.members.get("inner_optimizer", folder)
         entry = as_mapping(as_mapping(entry.get("config")).get("inner_optimizer")) or entry
         config, keys = as_mapping(entry.get("config")), folder.numbered_keys()
-        if not config or not keys:
+        if not keys:
+            return
+        if not config:
+            self._add_unmarked(keys[1:], folder.name)
             return
         optimizer = as_text(config.get("name"))
         scalars = ["iteration"]
@@ -91,6 +95,16 @@ class State:
             variable = f"{optimizer}/{name}" if self._model.generation == 3 else name
             self._labels[key] = Label(("optimizer", name), variable)
         self._add_slots(keys[len(scalars) :], as_text(entry.get("class_name")), config)
+
+    def _add_unmarked(self, keys: list[str], name: str) -> None:
+        """Without a config, only the number and the shapes of its tensors can rule averages out."""
+        state = [shape for shape in self._shapes(keys) if shape]
+        if not state:  # Scalar weights alone are trained, if any. The first may be the learning rate.
+            self._roles.possible_averages.update(keys[1:] if self._model.generation == 3 else keys)
+            return
+        weights = Counter(self._shapes(self._model.root.all_keys()))
+        if _may_start_with_averages(state, weights, _fewest_slots(name)):
+            self._roles.possible_averages.update(keys)
 
     def _add_slots(self, keys: list[str], kind: str, config: Mapping[str, Any]) -> None:
         optimizer = as_text(config.get("name"))
@@ -180,3 +194,44 @@ class State:
             if key in self._labels and self._labels[key].variable.endswith(f"/{slot}"):
                 name = self._labels[key].variable
             self._labels[key] = Label(("optimizer", *path, slot), name)
+
+
+def _fewest_slots(name: str) -> int:
+    """For each weight, in an optimizer that has its class's default name. Plain SGD has none."""
+    spelled = classes.without_counter(name)[0].replace("_", "").lower()  # Keras 3 may write rm_sprop.
+    for kind, rounds in _ROUNDS.items():
+        if kind != "SGD" and kind.lower() == spelled:
+            return len(rounds[0].names)
+    return 0
+
+
+def _may_start_with_averages(state: list[Shape], weights: Counter[Shape], fewest_slots: int) -> bool:
+    """Averages are a first round of one tensor for each trained weight. Adam's first round has two."""
+    readings = list(_readings(state, weights))
+    return not readings or any(widths[0] == 1 and sum(widths[1:]) >= fewest_slots for widths in readings)
+
+
+def _readings(state: list[Shape], weights: Counter[Shape]) -> Iterator[list[int]]:
+    """Each way to see the state as rounds over some of the weights: how many tensors each gets in each."""
+    for each in range(1, _MOST_TENSORS_A_WEIGHT + 1):
+        count, rest = divmod(len(state), each)
+        if rest:
+            continue
+        for trained in (state[:count], state[: 2 * count : 2]):
+            if len(trained) == count and Counter(trained) <= weights and (widths := _widths(state, trained)):
+                yield widths
+
+
+def _widths(state: list[Shape], trained: list[Shape]) -> list[int]:
+    """Empty unless the state is made of rounds over these weights, with one or two tensors for each."""
+    twice = [shape for shape in trained for _ in range(2)]
+    widths = []
+    while state:
+        if state[: len(trained)] == trained:
+            widths.append(1)
+        elif state[: len(twice)] == twice:
+            widths.append(2)
+        else:
+            return []
+        state = state[widths[-1] * len(trained) :]
+    return widths

@@ -13,6 +13,13 @@ from tfless.formats.keras.numbered import VARIABLES
 from tfless.tensors.units import some
 
 _ATTRIBUTE_BYTES = 60_000  # HDF5 holds under 64 KiB in one.
+_NAMELESS = "model"
+_BARE = (
+    "To move such a model from Keras 2, load the weights there, and convert the SavedModel that model.save "
+    "writes. A sequential or functional model has one order in both releases. For that, or to stay with the "
+    "Keras that saved the file, keep every path as it is: convert to a .safetensors file, with any edits, "
+    "and convert that to a .weights.h5."
+)
 _RESAVE = "Load the model with the Keras that saved it, and save it whole, as a SavedModel or .keras file."
 
 
@@ -30,15 +37,15 @@ def numbered_plan(model: Model) -> Plan:
     plan = Plan(groups={VARIABLES})
     doubts: list[tuple[str, str]] = []
     placed: set[str] = set()
-    pending = [(root, "", root.name)]
+    pending = [(root, "", root.name or _NAMELESS)]
     while pending:
         node, path, title = pending.pop()
         if node.doubt:
             doubts.append((title, node.doubt))
             continue
         plan.groups.add(path + VARIABLES)
-        if node.name and node.name != node.step:
-            plan.attributes[path + VARIABLES] = {"name": text_attribute(node.name)}
+        if node is root or (node.name and node.name != node.step):  # A name also shows Keras 3's order.
+            plan.attributes[path + VARIABLES] = {"name": text_attribute(node.name or _NAMELESS)}
         # A layer that is reached twice is loaded where it is first.
         if not placed.issuperset(node.weights.values()):
             plan.datasets.update(
@@ -57,12 +64,20 @@ def numbered_plan(model: Model) -> Plan:
         ]
     if model.generation == 1:
         advice = "Load the model in Keras 2, which converts Keras 1's weights, and save it again."
+    elif not root.kind:
+        advice = _BARE
     else:
         advice = (
             "Convert the model's SavedModel; or write a .h5 file, which load_weights matches by position."
         )
     _refuse(doubts, "in a .weights.h5 file", advice)
     return plan
+
+
+def require_keras_3_order(model: Model) -> None:
+    """For a file that is copied as Keras 3's, though it may not show that it is."""
+    doubts = [(node.name or _NAMELESS, node.doubt) for node in model.root.walk() if node.doubt]
+    _refuse(doubts, "in a .weights.h5 file", f"The source does not show which Keras saved it. {_BARE}")
 
 
 def _as_visited(children: list[Node]) -> list[Node]:

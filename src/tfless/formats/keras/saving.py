@@ -102,6 +102,7 @@ class KerasWriter(FileWriter):
         if isinstance(original, KerasFile):
             meaning = original.meaning
             if meaning.layout == "numbered" and meaning.model.generation == 3:
+                plans.require_keras_3_order(meaning.model)
                 return self._copy(original, is_whole=False)
         return self._in_names(plans.numbered_plan(self._model()), needs_all=False)
 
