@@ -1,6 +1,8 @@
-"""Writing tensors in the slices that a TF1 graph restores them by.
+"""Writing tensors in the slices that TensorFlow restores them by.
 
-TensorFlow cannot cut a slice out of a whole float16, string or unsigned tensor.
+It can neither cut nor join float16, float8, string and some integer tensors, so it must find those in just
+the slices that it asks for. TF1's partitioned variables and TF2's ShardedVariable ask for theirs. TF2's
+MaxShardSizePolicy cuts tensors to fit its files, but they are asked for as they were before that.
 """
 
 from __future__ import annotations
@@ -8,24 +10,66 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from tfless.errors import Error, InvalidArgumentError
+from tfless.formats.checkpoint.bundle import Bundle
 from tfless.formats.checkpoint.header import to_key, to_name
 from tfless.formats.checkpoint.slices import slice_key
 from tfless.proto.schema import message_class
-from tfless.tensors.checksums import PendingChecks
+from tfless.tensors.checksums import PendingChecks, require_damage
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.pieces import Array, Region, Spec, make_spec
+
+_JOINED_BY_TENSORFLOW = (
+    *("float32", "float64", "bfloat16", "complex64", "complex128", "bool"),
+    *("int4", "uint4", "int8", "uint8", "int16", "int32", "int64", "qint8", "quint8", "qint32"),
+)
 
 
 def partitions_of(
     tensors: TensorFile, original: TensorFile, keys: Mapping[str, str]
 ) -> dict[str, Sequence[Region]]:
-    """The slices that `original` has for each tensor that has kept its shape; `keys` names them there."""
-    partitions = {}
+    """The slices to write, for each tensor that has kept its shape. `keys` names them in `original`."""
+    stored = {}
     for name, key in keys.items():
         slices = original.stored_slices(key)
         if slices and tensors.spec(name).shape == original.spec(key).shape:
+            stored[name] = slices
+    if not stored or not isinstance(original, Bundle) or not (variables := _variable_names(original)):
+        return stored
+    partitions = {}
+    for name, slices in stored.items():
+        key, dtype = keys[name], tensors.spec(name).dtype
+        spec, pieces = original.layout(key)
+        if len({piece.source for piece in pieces}) == 1:  # A policy cuts only where a file is full.
+            partitions[name] = slices
+        elif variables.get(key, "") in ("ShardedVariable", key, ""):  # Its name, now and in older releases.
+            is_recast = dtype is not spec.dtype and dtype.name not in _JOINED_BY_TENSORFLOW
+            if is_recast and not _are_even_rows(slices, spec):
+                raise InvalidArgumentError(
+                    f"TensorFlow restores {dtype.name} only from the very slices that it asks for, and the "
+                    "file does not show whether these are this ShardedVariable's shards or cuts of them. "
+                    "Cast to bfloat16, or save it again without MaxShardSizePolicy, from one task.",
+                    path=original.path,
+                    tensor=key,
+                )
             partitions[name] = slices
     return partitions
+
+
+def _variable_names(bundle: Bundle) -> dict[str, str]:
+    """By key. Empty unless TF2 saved it."""
+    try:
+        graph = bundle.object_graph()
+    except Error as error:
+        require_damage(error)
+        return {}
+    return {variable.key: variable.name for variable in graph.variables().values()} if graph else {}
+
+
+def _are_even_rows(slices: Sequence[Region], spec: Spec) -> bool:
+    """As ParameterServerStrategy shards a variable."""
+    rows = [len(region[0]) for region in slices]
+    return sum(rows) == spec.shape[0] and max(rows) - min(rows) <= 1
 
 
 class Partitioned(TensorFile):
