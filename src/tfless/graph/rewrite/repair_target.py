@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 from tfless import ops
 from tfless.graph.model import Model
@@ -15,41 +16,36 @@ from tfless.ops.graph import UniqueNames
 from tfless.proto.schema import Message
 
 
+class _Input(NamedTuple):
+    node: Message
+    reference: str
+
+
 class EditedBody(Lookup):
     """A body that rules edit in place. They add nodes with `builder`; only the last rules remove any."""
 
     def __init__(self, model: Model, function: Message | None, captured: list[str]) -> None:
         super().__init__(model, function)
         self._captured = captured  # The tensors that custom gradients take from the function by name.
-        self._users: dict[str, list[Message]] = {}
+        self._inputs_by_source: dict[str, list[_Input]] = {}
         self._indexed = 0
 
     @cached_property
     def builder(self) -> Builder:
         return Builder(self.model.meta_graph.graph_def if self.function is None else self.function)
 
-    def users(self, name: str) -> list[Message]:
-        """The nodes that have had one of this node's outputs as an input."""
-        for node in self.builder.nodes[self._indexed :]:
-            for source in set(map(node_of, data_inputs(node))):
-                self._users.setdefault(source, []).append(node)
-        self._indexed = len(self.builder.nodes)
-        return self._users.get(name, [])
-
     def uses(self, name: str) -> list[str]:
         """Each reference to one of a node's outputs: in nodes, a function's results, or signatures."""
-        references = [reference for node in self.users(name) for reference in data_inputs(node)]
-        return [reference for reference in references if node_of(reference) == name] + self.results(name)
+        return [reference for _, reference in self._inputs_from(name)] + self.results(name)
 
     def results(self, name: str) -> list[str]:
         return self._results.get(name, [])
 
     def redirect(self, name: str, change: Callable[[str], str]) -> None:
         """Pass each node's and result's reference to one of this node's outputs through `change`."""
-        for node in self.users(name):
-            for position, reference in enumerate(data_inputs(node)):
-                if node_of(reference) == name:
-                    node.input[position] = change(reference)
+        for node, old in self._inputs_from(name):
+            if (new := change(old)) != old:
+                node.input[:] = [new if reference == old else reference for reference in node.input]
         if self.function is not None and self.results(name):
             for result, reference in list(self.function.ret.items()):
                 if node_of(reference) == name:
@@ -72,6 +68,14 @@ class EditedBody(Lookup):
                 roots.append(name)
         roots += self._captured
         return set(self.nodes) - upstream(self.nodes, roots)
+
+    def _inputs_from(self, name: str) -> list[_Input]:
+        """The inputs that named one of this node's outputs when their node was first seen."""
+        for node in self.builder.nodes[self._indexed :]:
+            for reference in data_inputs(node):
+                self._inputs_by_source.setdefault(node_of(reference), []).append(_Input(node, reference))
+        self._indexed = len(self.builder.nodes)
+        return self._inputs_by_source.get(name, [])
 
     @cached_property
     def _has_loops(self) -> bool:
@@ -134,8 +138,9 @@ class Bodies:
         roots = set(meta.object_graph_def.concrete_functions)
         roots.update(each.gradient_func for each in (*library.gradient, *library.registered_gradients))
         roots.update(each.function_name for each in library.gradient)
-        nodes = [node for name in roots if name in functions for node in functions[name].node_def]
-        return set(functions) - roots - self.served - used_functions(nodes, functions)
+        unserved = {name: function for name, function in functions.items() if name not in self.served}
+        nodes = [node for name in roots if name in unserved for node in unserved[name].node_def]
+        return set(unserved) - roots - used_functions(nodes, unserved)
 
     @cached_property
     def function_names(self) -> UniqueNames:
