@@ -6,9 +6,12 @@ where "output" is a name from the op's definition. In both, "^node" is a control
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from tfless.proto.schema import Message
+
+# Nearly every node of a SavedModel has this list, and looking into it would be half of a search's time.
+_OUTPUT_SHAPES = "_output_shapes"
 
 
 def node_of(reference: str) -> str:
@@ -55,14 +58,26 @@ def upstream(nodes: Mapping[str, Message], roots: Iterable[str]) -> set[str]:
     return reached
 
 
-def function_attrs(attrs: Mapping[str, Message]) -> Iterator[Message]:
+def function_attrs(attrs: Mapping[str, Message]) -> list[Message]:
     """Each NameAttrList among some attributes, those in lists and in one another too."""
+    found = []
     for name in attrs:
+        if name == _OUTPUT_SHAPES:
+            continue
         value = attrs[name]
-        functions = [value.func] if value.HasField("func") else value.list.func
-        for function in functions:
-            yield function
-            yield from function_attrs(function.attr)
+        field = value.WhichOneof("value")
+        if field in ("func", "list"):
+            for function in [value.func] if field == "func" else value.list.func:
+                found += [function, *function_attrs(function.attr)]
+    return found
+
+
+def called_names(node: Message) -> list[str]:
+    """A node's op, which may be a function, and the functions that its attributes name."""
+    names = [node.op]
+    for function in function_attrs(node.attr):
+        names.append(function.name)
+    return names
 
 
 def used_functions(nodes: Iterable[Message], functions: Mapping[str, Message]) -> set[str]:
@@ -70,8 +85,7 @@ def used_functions(nodes: Iterable[Message], functions: Mapping[str, Message]) -
     used = set()
     pending = list(nodes)
     while pending:
-        node = pending.pop()
-        for name in [node.op, *(function.name for function in function_attrs(node.attr))]:
+        for name in called_names(pending.pop()):
             if name in functions and name not in used:
                 used.add(name)
                 pending += functions[name].node_def

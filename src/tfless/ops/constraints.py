@@ -34,7 +34,7 @@ def check_attr(value: Message, attr_def: Message) -> AttrProblem | None:
         return None
     items = getattr(value.list, FIELD_OF_KIND[kind]) if is_list else [getattr(value, field)]
     if kind == "type":
-        for number in items:
+        for number in dict.fromkeys(items[:]):  # A call of a model lists one dtype thousands of times.
             if number not in dtypes.BY_ENUM or dtypes.BY_ENUM[number].is_ref:
                 return AttrProblem("dtype", f"must be a dtype of values, not {_show(number)}")
     if attr_def.has_minimum:

@@ -8,7 +8,7 @@ from tfless.errors import DataLossError, ResourceExhaustedError, UnimplementedEr
 from tfless.graph.model import Model
 from tfless.graph.nodes import attr_values
 from tfless.graph.ports import Ports, resolve_ports
-from tfless.graph.references import function_attrs, node_of, output_index, tensor_name
+from tfless.graph.references import called_names, function_attrs, node_of, output_index, tensor_name
 from tfless.graph.rewrite.body import Body, copied
 from tfless.ops.call import MAX_OUTPUT_LENGTH
 from tfless.proto.schema import Message
@@ -27,7 +27,7 @@ def require_expandable(model: Model, nodes: Iterable[Message]) -> None:
         size = height = 0
         for node in body:
             size += 1
-            for name in [node.op, *(function.name for function in function_attrs(node.attr))]:
+            for name in called_names(node):
                 if name not in model.functions:
                     continue
                 if depth + heights.get(name, 1) > MAX_CALL_DEPTH:
