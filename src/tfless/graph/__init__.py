@@ -3,21 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tfless.graph.calls import describe_node, format_nodes
 from tfless.graph.model import Model, load, load_all
 from tfless.graph.nodes import Node
-from tfless.graph.outputs import likely_outputs
 from tfless.graph.release.problems import Finding, Problem
 from tfless.graph.signatures import Signature, TensorSpec
-from tfless.graph.summary import summarize
 
 if TYPE_CHECKING:
+    from tfless.graph.calls import describe_node, format_nodes
+    from tfless.graph.outputs import likely_outputs
     from tfless.graph.rewrite.freeze import Frozen, freeze
     from tfless.graph.rewrite.repair import Change, NotRepairableError, Repaired, repair
+    from tfless.graph.summary import summarize
     from tfless.graph.verdicts import check, compatible_releases, findings, nearest_release, review, unopposed
 
-# Imported on first use, so that describing a model does not wait for them.
+# Imported on first use, so that no job waits for the others' modules.
 _HOMES = {
+    "calls": ("describe_node", "format_nodes"),
+    "outputs": ("likely_outputs",),
+    "summary": ("summarize",),
     "verdicts": ("check", "compatible_releases", "findings", "nearest_release", "review", "unopposed"),
     "rewrite.freeze": ("Frozen", "freeze"),
     "rewrite.repair": ("Change", "NotRepairableError", "Repaired", "repair"),

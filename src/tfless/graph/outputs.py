@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tfless.formats.graphdef.file import VARIABLE_OPS
+from tfless.graph.census import is_training_graph
 from tfless.graph.model import Model, load
 from tfless.graph.references import node_of
 
@@ -41,10 +42,6 @@ _TENSORFLOW_COLLECTIONS = re.compile(r"summar|loss|_ops?$|_op_|init|asset|global
 class Output(NamedTuple):
     name: str
     op: str
-
-
-def is_training_graph(model: Model) -> bool:
-    return any(node.op in VARIABLE_OPS for node in model.meta_graph.graph_def.node)
 
 
 def likely_outputs(model: Any) -> list[Output]:

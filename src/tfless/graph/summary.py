@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from typing import Any
 
 from tfless import ops
-from tfless.formats.graphdef.file import bodies
+from tfless.graph.census import count_ops
 from tfless.graph.model import Model, load
 from tfless.graph.outputs import likely_outputs
 from tfless.graph.ports import type_name
@@ -41,10 +40,6 @@ OP_EFFECTS = {op: effect for effect, names in _EFFECTS.items() for op in names.s
 def effect_of(op: str) -> str | None:
     """What `op` can do outside the graph, such as "writes files"; None for an op that only computes."""
     return OP_EFFECTS.get(op) or OP_EFFECTS.get(re.sub(r"^Experimental|V\d+$", "", op))
-
-
-def count_ops(model: Model) -> Counter[str]:
-    return Counter(node.op for _, nodes in bodies(model.meta_graph.graph_def) for node in nodes)
 
 
 def summarize(model: Any) -> dict[str, Any]:
