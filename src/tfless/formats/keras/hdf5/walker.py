@@ -1,11 +1,9 @@
 """Lists the HDF5 that Keras writes: superblock 0, symbol-table groups and contiguous datasets.
 
     superblock   signature, version at 8, the file's length at 40, the root object's address at 64
-    object       version 1, size at 8, then from 16 messages: uint16 type and size, flags, 3 bytes, body
-    group        a message with the addresses of a B-tree and of a heap, which holds the members' names
+    group        an object (see headers.py) with the addresses of a B-tree and of a heap of the members' names
     TREE         level at 5, count at 6, then from 24 keys and children in turn. Level 0 points at SNODs
     SNOD         count at 6, then from 8 entries: the name's place in the heap, an object's address, a kind
-    GCOL         size at 8, then from 16 variable-length strings: index, 6 bytes, length, padded bytes
 
 Nothing here has a checksum, so whatever is stored twice is compared. A file on disk is walked in the order
 of its addresses; a remote one level by level, so that each takes few round trips.
@@ -17,7 +15,6 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from struct import Struct
-from typing import NamedTuple
 
 from tfless.errors import Error
 from tfless.formats.keras.hdf5 import messages
@@ -26,33 +23,37 @@ from tfless.formats.keras.hdf5.contents import (
     Contents,
     OutsideSubset,
     damaged,
-    leads_elsewhere,
     never_written,
     unknown_type,
 )
+from tfless.formats.keras.hdf5.headers import (
+    CONTINUATION,
+    LINK_INFO,
+    SYMBOL_TABLE,
+    Messages,
+    dataset_messages,
+    object_prefix,
+    read_messages,
+    two_addresses,
+)
 from tfless.formats.keras.hdf5.records import RECORD_BYTES, Records
+from tfless.formats.keras.hdf5.texts import Texts
 from tfless.storage.source import Source
 from tfless.tensors.pieces import Spec, make_spec
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
-_DATASPACE, _LINK_INFO, _DATATYPE, _LINK, _EXTERNAL_FILES, _LAYOUT = 1, 2, 3, 6, 7, 8
-_ATTRIBUTE, _CONTINUATION, _SYMBOL_TABLE, _ATTRIBUTE_INFO = 12, 16, 17, 21
-_CONTIGUOUS, _VIRTUAL = 1, 3
-_SHARED, _SOFT_LINK, _EXTERNAL_LINK = 2, 2, 64
+_SOFT_LINK = 2
 _NOWHERE = (1 << 64) - 1
 _DATASET_HEADER_BYTES = 272  # As HDF5 first allots it.
 _ONE_LEAF = b"TREE\0\0\1\0"
 _BATCH = 16  # Objects at a time on a disk, so that their members are visited while the pages are at hand.
 
 _superblock = Struct("<8sB4xBB9xQ8xQ16xQ").unpack
-_object_prefix = Struct("<BxH4xI").unpack_from
-_message_prefix = Struct("<HHB").unpack_from
 # The type of an object's first message, and the two addresses that a group's has.
 _first_message = Struct("<B15xH6xQQ").unpack_from
 _continued = Struct("<H6xQQ").unpack_from
 _address = Struct("<Q").unpack_from
-_two_addresses = Struct("<QQ").unpack_from
 _heap_header = Struct("<8sQ8xQ").unpack_from
 _tree_header = Struct("<8s24xQQ").unpack_from
 _children_and_keys = Struct("<QQ").iter_unpack
@@ -64,19 +65,13 @@ _Object = tuple[int, str]  # Its address and path.
 _Group = tuple[str, int, int]  # Its path, and the addresses of its B-tree and heap.
 
 
-class _Message(NamedTuple):
-    start: int  # Of the body, in the file.
-    flags: int
-    body: bytes
-
-
 class Walker(Contents):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._records = Records(source)
+        self._texts = Texts(self._records)
         self._addresses: dict[str, int] = {}
         self._attributes: dict[str, dict[str, Attribute]] = {}
-        self._global_heaps: dict[int, dict[int, bytes]] = {}
         self._trees: set[int] = set()
         # Datasets of one dtype and shape have the same header but for the values' address. This goes from
         # that address's place in a header, and the rest of the header, to the Spec.
@@ -94,8 +89,8 @@ class Walker(Contents):
         if path not in self._attributes and path in self._addresses:
             bodies: list[bytes] = []
             with self._parsing():
-                self._messages(self._addresses[path], bodies)
-                self._attributes[path] = dict(messages.attribute(body, self._from_heap) for body in bodies)
+                read_messages(self._records, self._addresses[path], bodies)
+                self._attributes[path] = dict(messages.attribute(body, self._texts.get) for body in bodies)
         return self._attributes.get(path, {})
 
     def release(self) -> None:
@@ -139,9 +134,9 @@ class Walker(Contents):
             self._addresses[path] = address
             page, start = records[address >> shift], address & mask
             version, kind, tree, heap = _first_message(page, start)
-            if kind == _CONTINUATION:  # A group's first attribute pushes its symbol table out.
+            if kind == CONTINUATION:  # A group's first attribute pushes its symbol table out.
                 kind, tree, heap = _continued(records[tree >> shift], tree & mask)
-            if kind == _SYMBOL_TABLE and version == 1:
+            if kind == SYMBOL_TABLE and version == 1:
                 groups.append((path, tree, heap))
                 continue
             end = start + _DATASET_HEADER_BYTES
@@ -153,9 +148,9 @@ class Walker(Contents):
                         self.offsets[path] = offset
                         break
             else:
-                found = self._messages(address)
-                if _SYMBOL_TABLE in found and _LINK_INFO not in found:
-                    tree, heap = _two_addresses(found[_SYMBOL_TABLE][2])
+                found = read_messages(self._records, address)
+                if SYMBOL_TABLE in found and LINK_INFO not in found:
+                    tree, heap = two_addresses(found[SYMBOL_TABLE][2])
                     groups.append((path, tree, heap))
                 else:
                     self._add_dataset(path, address, page[start:end], found)
@@ -164,45 +159,11 @@ class Walker(Contents):
     def _prefetch_objects(self, objects: list[_Object]) -> None:
         self._records.prefetch(address for address, _ in objects)
         firsts = [_first_message(self._records[address]) for address, _ in objects]
-        self._records.prefetch(rest for _, kind, rest, _ in firsts if kind == _CONTINUATION)
+        self._records.prefetch(rest for _, kind, rest, _ in firsts if kind == CONTINUATION)
 
-    def _messages(
-        self, address: int, attributes: list[bytes] | None = None
-    ) -> dict[int, tuple[int, int, bytes]]:
-        """An object's messages by type, each as the fields of _Message, which is slow to make."""
-        prefix = self._records.read(address, 16)
-        version, count, size = _object_prefix(prefix)
-        if version != 1:
-            if prefix.startswith(b"OHDR"):
-                raise OutsideSubset("a newer layout")
-            raise damaged(f"no object is at byte {address:,}")
-        found = {}
-        chunks = [(address + 16, size)]
-        for start, size in chunks:
-            data = self._records.read(start, size)
-            position = 0
-            while position < size:
-                kind, length, flags = _message_prefix(data, position)
-                position += 8 + length
-                count -= 1
-                if position > size or count < 0:
-                    raise damaged(f"the object at byte {address:,} is garbled")
-                if kind == _CONTINUATION:
-                    chunks.append(_two_addresses(data, position - length))
-                elif kind == _ATTRIBUTE:
-                    if attributes is not None:
-                        attributes.append(data[position - length : position])
-                elif kind:
-                    found[kind] = (start + position - length, flags, data[position - length : position])
-        if _ATTRIBUTE_INFO in found:
-            raise OutsideSubset("a newer layout")
-        return found
-
-    def _add_dataset(
-        self, path: str, address: int, header: bytes, found: dict[int, tuple[int, int, bytes]]
-    ) -> None:
-        space, datatype, layout = _dataset_messages(path, found)
-        offset, size = _two_addresses(layout.body, 2)
+    def _add_dataset(self, path: str, address: int, header: bytes, found: Messages) -> None:
+        space, datatype, layout = dataset_messages(path, found)
+        offset, size = two_addresses(layout.body, 2)
         element, shape = messages.element_type(datatype.body), messages.dataspace(space.body)
         if element is None or shape is None:
             self.unreadable[path] = unknown_type() if element is None else never_written()
@@ -214,7 +175,7 @@ class Walker(Contents):
             self.unreadable[path] = never_written()
             return
         self.add(path, spec, offset if size else 0, element.big_endian)
-        is_whole = 16 + _object_prefix(header)[2] == len(header) == _DATASET_HEADER_BYTES
+        is_whole = 16 + object_prefix(header)[2] == len(header) == _DATASET_HEADER_BYTES
         is_inside = all(address < start < address + len(header) for start, _, _ in found.values())
         if path in self.offsets and is_whole and is_inside:
             place = layout.start + 2 - address
@@ -312,59 +273,3 @@ class Walker(Contents):
         if signature != b"TREE\0":
             raise damaged(f"the group at byte {tree:,} is garbled")
         return level, list(_children_and_keys(self._records.read(tree + 32, 16 * count))) if count else []
-
-    # Text.
-
-    def _from_heap(self, address: int, index: int) -> bytes:
-        if address not in self._global_heaps:
-            self._global_heaps[address] = self._global_heap(address)
-        if index not in self._global_heaps[address]:
-            raise damaged("an attribute's text is lost")
-        text = self._global_heaps[address][index]
-        self._records.spend(len(text))
-        return text
-
-    def _global_heap(self, address: int) -> dict[int, bytes]:
-        signature, size = struct.unpack("<5s3xQ", self._records.read(address, 16))
-        if signature != b"GCOL\1":
-            raise damaged("an attribute's text is lost")
-        data = self._records.read(address, size)
-        objects = {}
-        position = 16
-        while position + 16 <= size:
-            index, length = struct.unpack_from("<H6xQ", data, position)
-            if not index:
-                break
-            objects[index] = data[position + 16 : position + 16 + length]
-            position += 16 + length + -length % 8
-        return objects
-
-
-def _dataset_messages(path: str, found: dict[int, tuple[int, int, bytes]]) -> list[_Message]:
-    """The dataspace, datatype and layout of an object that is no plain group, if it is a plain dataset."""
-    if _EXTERNAL_FILES in found:
-        raise leads_elsewhere(path, "has external storage")
-    if _LINK in found and _is_external(found[_LINK][2]):
-        raise leads_elsewhere(path, "has an external link")
-    if _LINK_INFO in found:
-        raise OutsideSubset("links, or a newer kind of group")
-    if found.keys() == {_DATATYPE}:
-        raise OutsideSubset("named types")
-    if not found.keys() >= {_DATASPACE, _DATATYPE, _LAYOUT}:
-        raise damaged(f"{path or '/'!r} is neither a group nor a dataset")
-    space, datatype, layout = (_Message(*found[kind]) for kind in (_DATASPACE, _DATATYPE, _LAYOUT))
-    version, storage = layout.body[0], layout.body[1]
-    if version >= 4 and storage == _VIRTUAL:
-        raise leads_elsewhere(path, "is a virtual dataset")
-    if not 1 <= version <= 5 or (version >= 3 and storage >= _VIRTUAL):
-        raise damaged(f"the layout of {path!r} is garbled")
-    if version < 3 or storage != _CONTIGUOUS:
-        raise OutsideSubset("chunked, compressed or compact datasets")
-    if (space.flags | datatype.flags) & _SHARED:
-        raise OutsideSubset("named types")
-    return [space, datatype, layout]
-
-
-def _is_external(link: bytes) -> bool:
-    has_type = link[1] & 0x8
-    return bool(has_type) and link[2] >= _EXTERNAL_LINK
