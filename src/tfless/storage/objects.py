@@ -213,7 +213,7 @@ class ObjectFile(RemoteFile):
         self._version = self._version or version
 
     def pin(self) -> None:
-        if self._spans and not self._version:  # A file that may never be read is not worth a request.
+        if self._kept and not self._version:  # A file that may never be read is not worth a request.
             self.version()
 
     def has_changed(self) -> bool:

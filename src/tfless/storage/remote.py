@@ -13,10 +13,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 from tfless import errors
 from tfless.errors import Error, MissingFileError, PermissionDeniedError
+from tfless.storage.fetches import Fetches
 from tfless.storage.read_ahead import in_threads
 from tfless.storage.source import Source, Tuning, changed
 from tfless.storage.tree import TreePath
@@ -28,8 +29,6 @@ Result = TypeVar("Result")
 REMOTE = Tuning(gap=512 << 10, request=4 << 20, task=16 << 20, threads=16)
 # Asking whether a file exists fetches this much of it: all of most indexes and state files.
 PEEK_BYTES = 64 << 10
-_FIRST_READ_AHEAD = 16 << 10
-_KEPT_SPANS = 16
 _SCAN_THREADS = 8
 _LIKELY_SIGNS = 2  # So many are looked for before a listing is.
 
@@ -215,12 +214,6 @@ class RemotePath(TreePath):
         self.store.make_dir(self.bare_path)
 
 
-class _Span(NamedTuple):
-    start: int
-    end: int
-    data: bytes
-
-
 class RemoteFile(Source):
     """`read_into`, which tensors come through, fetches exactly its range.
 
@@ -234,7 +227,7 @@ class RemoteFile(Source):
         self.known_size = size
         self._store = store
         self._path = path
-        self._spans: tuple[_Span, ...] = ()
+        self._kept = Fetches(self.tuning)
         self._measuring = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -261,7 +254,7 @@ class RemoteFile(Source):
         end = offset + len(buffer)
         if self.known_size is not None or not buffer:
             self.require(end)
-        if (kept := self._kept(offset, end)) is not None:
+        if (kept := self._kept.get(offset, end)) is not None:
             buffer[:] = kept
         elif buffer and self._fetch(offset, buffer) < len(buffer):
             raise self._ends_before(end)
@@ -272,9 +265,9 @@ class RemoteFile(Source):
             return super().read(offset, size)
         if self.known_size is not None:
             self.require(end)
-        if (kept := self._kept(offset, end)) is not None:
+        if (kept := self._kept.get(offset, end)) is not None:
             return bytes(kept)
-        start, ahead = self._widened(offset)
+        start, ahead = self._kept.widened(offset, self.known_size)
         data = self._keep(start, max(end - start, ahead))
         if start + len(data) < end:
             raise self._ends_before(end)
@@ -294,7 +287,7 @@ class RemoteFile(Source):
         yield from in_threads(fetch, range(offset, end, step), _SCAN_THREADS, wait=False)
 
     def discard(self) -> None:
-        self._spans = ()
+        self._kept = Fetches(self.tuning)
 
     @abstractmethod
     def version(self) -> Hashable | None: ...
@@ -306,27 +299,9 @@ class RemoteFile(Source):
     def _fetch(self, offset: int, buffer: memoryview) -> int:
         """Fill a buffer that is not empty, and give the count, which is less only at the end of the file."""
 
-    def _widened(self, offset: int) -> tuple[int, int]:
-        """Where to start a fetch for `read`, and the least to fetch. A file's first fetch is exact."""
-        if not self._spans:
-            return offset, 0
-        start, ahead = offset, _FIRST_READ_AHEAD
-        for span in self._spans:
-            if span.start <= offset <= span.end + self.tuning.gap:
-                start, ahead = min(offset, span.end), min(4 * len(span.data), self.tuning.request)
-        if self.known_size is not None:  # Footers are read backwards.
-            start = max(0, min(start, self.known_size - _FIRST_READ_AHEAD))
-        return start, ahead
-
     def _ends_before(self, end: int) -> Error:
         self.require(end)
         return changed(self.name)
-
-    def _kept(self, start: int, end: int) -> memoryview | None:
-        for span in self._spans:
-            if span.start <= start and end <= span.end:
-                return memoryview(span.data)[start - span.start : end - span.start]
-        return None
 
     def _keep(self, offset: int, most: int) -> bytes:
         if self.known_size is not None:
@@ -334,10 +309,7 @@ class RemoteFile(Source):
         buffer = memoryview(bytearray(most))
         count = self._fetch(offset, buffer) if most else 0
         data = bytes(buffer[:count])
-        spans = [*self._spans, _Span(offset, offset + count, data)][-_KEPT_SPANS:]
-        while sum(len(span.data) for span in spans) > self.tuning.task:
-            del spans[0]
-        self._spans = tuple(spans)
+        self._kept.add(offset, data)
         return data
 
 
