@@ -3,8 +3,7 @@
     file   = data blocks, metaindex block, index block, footer
     footer = metaindex handle, index handle, zeros up to 40 bytes, magic
     handle = varint offset, varint size
-    block  = entries, uint32 restart offsets, uint32 restart count; then a type byte and a masked CRC
-    entry  = varint bytes shared with the last key, varint key bytes, varint value bytes, key, value
+    block  = its contents (see block_contents.py), a type byte, a masked CRC
 
 The index block has an entry for each data block: its handle, under a key no less than any key in it.
 """
@@ -13,14 +12,16 @@ from __future__ import annotations
 
 import re
 import struct
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from operator import lt
 from typing import Any, NamedTuple, TypeVar
 
-from tfless.errors import ChecksumError, DataLossError, Error, ResourceExhaustedError, TruncatedError
+from tfless.errors import ChecksumError, DataLossError, Error, TruncatedError
+from tfless.formats.checkpoint import block_contents
 from tfless.formats.foreign import identify
 from tfless.proto.wire import Scanner, read_varint
 from tfless.storage.source import BytesSource, Source, Window
@@ -36,9 +37,6 @@ TRAILER_SIZE = 5
 RAW, SNAPPY = 0, 1
 _MASK_DELTA = 0xA282EAD8
 _RECENT_BLOCKS = 16
-# How much larger than a block its keys may be once their shared prefixes are spelled out. With
-# TensorFlow's restart every 16 entries, it cannot be over 16.
-MAX_KEY_EXPANSION = 128
 # Scripts open a checkpoint again for each variable, so the last few small tables are not parsed twice.
 # They are known by their bytes, which are read every time.
 MAX_REMEMBERED_BYTES = 256 << 10
@@ -121,15 +119,15 @@ class Table:
             _, after_metaindex = _handle(footer, 0)
             index, _ = _handle(footer, after_metaindex)
             last_keys, handles = self.entries(index)
-            blocks = [_handle(handle, 0)[0] for handle in handles]
+            data_blocks = [_handle(handle, 0)[0] for handle in handles]
         except Error as error:
             raise error.about(path=source.name) from None
         end = 0
-        for block in blocks:
+        for block in data_blocks:
             if block.offset < end:
                 raise self._malformed(index)
             end = block.offset + block.size + TRAILER_SIZE
-        return last_keys, blocks
+        return last_keys, data_blocks
 
     def _recent_block(self, handle: Handle) -> bytes:
         block = self._recent.get(handle)
@@ -153,36 +151,19 @@ class Table:
         return self._outline.header
 
     def _header(self) -> bytes | None:
-        """The empty key can only be the first."""
         if not self.blocks:
             return None
         block = self._recent_block(self.blocks[0])
-        try:
-            end = _entries_end(block, len(block))
-            if not end:
-                return None
-            _, key_size, size, start = _entry_header(block, 0)
-            if start + key_size + size > end:
-                raise ValueError
-        except (ValueError, DataLossError):
-            raise self._malformed(self.blocks[0]) from None
-        return None if key_size else block[start : start + size]
+        with self._parsing(self.blocks[0]):
+            return block_contents.value_of_empty_key(block)
 
     def _search(self, key: bytes) -> bytes | None:
         handle = self.block_of(key)
         if handle is None:
             return None
         block = self._recent_block(handle)
-        try:
-            end = _entries_end(block, len(block))
-            restarts = struct.unpack_from(f"<{(len(block) - end) // 4 - 1}I", block, end)
-            after = bisect_right(restarts, key, key=lambda at: _first_key(block, at, end))
-            if not after:
-                return None
-            stop = restarts[after] if after < len(restarts) else end
-            return dict(zip(*_parse(block, block, restarts[after - 1], stop), strict=True)).get(key)
-        except (ValueError, DataLossError):
-            raise self._malformed(handle) from None
+        with self._parsing(handle):
+            return block_contents.search(block, key)
 
     def entries(self, handle: Handle) -> Entries:
         """A block's keys and values."""
@@ -197,7 +178,7 @@ class Table:
             block = _read_block(self._bytes, handle)
             keys, ranges = self._all_entries(handle, block, range(len(block)), len(block))
             return Values(BytesSource(block, self.source.name), dict(zip(keys, ranges, strict=True)))
-        sliceable = _Sliceable(Scanner(Window(self._bytes, offset, size)))
+        sliceable = block_contents.Sliceable(Scanner(Window(self._bytes, offset, size)))
         keys, ranges = self._all_entries(handle, sliceable, range(offset, offset + size), size)
         return Values(
             self.source, dict(zip(keys, ranges, strict=True)), unmask(stored_crc), Span(offset, size + 1)
@@ -213,34 +194,26 @@ class Table:
             raise _damaged(self._bytes, handle)
 
     def _all_entries(self, handle: Handle, block: Any, values: Any, size: int) -> Entries:
-        try:
-            keys, found = _parse(block, values, 0, _entries_end(block, size))
-        except (ValueError, DataLossError):
-            raise self._malformed(handle) from None
+        with self._parsing(handle):
+            keys, found = block_contents.all_entries(block, values, size)
         if not all(map(lt, keys, islice(keys, 1, None))):
             raise DataLossError(
                 "the table's keys are not sorted; a faulty tool wrote it.", path=self.source.name
             )
         return Entries(keys, found)
 
+    @contextmanager
+    def _parsing(self, handle: Handle) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, DataLossError):
+            raise self._malformed(handle) from None
+
     def _malformed(self, handle: Handle) -> DataLossError:
         return DataLossError(
             f"the table block at byte {handle.offset:,} is malformed; a faulty tool wrote it.",
             path=self.source.name,
         )
-
-
-class _Sliceable:
-    """A block that stays in its file, for `_parse`."""
-
-    def __init__(self, scanner: Scanner) -> None:
-        self._read = scanner.read
-        self._size = scanner.source.size
-
-    def __getitem__(self, part: slice) -> bytes:
-        if part.stop <= self._size:
-            return self._read(part.start, part.stop)
-        return self._read(min(part.start, self._size), self._size)
 
 
 def _handle(data: bytes, position: int) -> tuple[Handle, int]:
@@ -303,53 +276,3 @@ def _not_a_table(source: Source) -> DataLossError:
 def starts_like_table(source: Source) -> bool:
     """Whether the file starts with an entry that has the empty key and a V1 or V2 header."""
     return _FIRST_ENTRY.match(source.head(32)) is not None
-
-
-def _entries_end(block: Any, size: int) -> int:
-    end = size - 4 - 4 * int.from_bytes(block[max(size - 4, 0) : size], "little")
-    if end < 0:
-        raise ValueError
-    return end
-
-
-def _entry_header(block: Any, position: int) -> tuple[int, int, int, int]:
-    header = block[position : position + 30]
-    if len(header) > 2 and header[0] | header[1] < 0x80:
-        shared, unshared, used = header[0], header[1], 2
-    else:
-        shared, used = read_varint(header, 0)
-        unshared, used = read_varint(header, used)
-    size, used = read_varint(header, used)
-    return shared, unshared, size, position + used
-
-
-def _first_key(block: bytes, restart: int, end: int) -> bytes:
-    if restart >= end:
-        return b""
-    _, unshared, _, position = _entry_header(block, restart)
-    return block[position : position + unshared]
-
-
-def _parse(block: Any, values: Sequence[Any], position: int, end: int) -> tuple[list[bytes], list[Any]]:
-    """The keys in `[position, end)`, and for each the slice of `values` where the block has its value."""
-    keys, found = [], []
-    key = b""
-    budget = MAX_KEY_EXPANSION * (end - position) + (1 << 20)
-    while position < end:
-        shared, unshared, size = block[position : position + 3]
-        if shared | unshared | size < 0x80:
-            position += 3
-        else:
-            shared, unshared, size, position = _entry_header(block, position)
-            if (budget := budget - shared) < 0:
-                raise ResourceExhaustedError(
-                    f"a block's names expand past {MAX_KEY_EXPANSION} times its size."
-                )
-        middle = position + unshared
-        key = key[:shared] + block[position:middle]
-        position = middle + size
-        keys.append(key)
-        found.append(values[middle:position])
-    if position != end:
-        raise ValueError
-    return keys, found
