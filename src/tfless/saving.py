@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 from tfless import locate
@@ -142,7 +143,7 @@ def _select(writer: Writer) -> Saved:
     file = writer.tensors
     specs = file.specs()
     saved = Saved(str(writer.target), writer.title, list(specs), 0)
-    dtypes = {spec.dtype for spec in specs.values()}
+    dtypes = set(map(attrgetter("dtype"), specs.values()))
     if unfit := {dtype for dtype in dtypes if not writer.holds(dtype)}:
         saved.left_out = [name for name, spec in specs.items() if spec.dtype in unfit]
         _require_bookkeeping(writer, saved.left_out)
@@ -160,7 +161,7 @@ def _select(writer: Writer) -> Saved:
     if not writer.holds_metadata and (lost := sorted(file.metadata.keys() - {"format"})):
         saved.notes.append(f"Left out metadata that the {writer.title} cannot hold: {some(lost, 20)}.")
     saved.notes += file.notes() + writer.notes()
-    saved.nbytes = sum(specs[name].nbytes for name in saved.names)
+    saved.nbytes = sum(map(attrgetter("nbytes"), file.specs_of(saved.names)))
     return saved
 
 

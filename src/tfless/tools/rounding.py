@@ -12,7 +12,8 @@ import numpy as np
 
 from tfless.tensors.pieces import Array
 
-BLOCK = 1 << 17  # The most values at a time. They stay in the processor's cache through all the steps.
+# The most values at a time. They stay in a cache through all the steps; with fewer, threads wait for the GIL.
+BLOCK = 1 << 18
 _EXPONENT = 0x7F80_0000
 _LEAST_NORMAL_HALF = 0x3880_0000  # 2**-14
 _DROPPED_BITS = 13

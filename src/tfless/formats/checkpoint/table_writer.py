@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tfless.formats.checkpoint.table import FOOTER_SIZE, MAGIC, RAW, mask
 from tfless.proto.wire import varint
 from tfless.tensors.crc import crc32c
@@ -14,7 +16,7 @@ from tfless.tensors.crc import crc32c
 BLOCK_SIZE = 256 << 10
 RESTART_INTERVAL = 16
 _SHORT_SIZES = struct.Struct("BBB").pack
-_as_number = int.from_bytes  # Looking it up takes as long as calling it.
+_COMPARED_KEYS = 256  # At a time, as each is padded to the longest of them.
 
 
 class _Block(NamedTuple):
@@ -27,32 +29,35 @@ def build_table(entries: Sequence[tuple[bytes, bytes]]) -> bytearray:
     """There is at least one entry, and the keys ascend."""
     table = bytearray()
     index: list[tuple[bytes, bytes]] = []
+    keys = [key for key, _ in entries]
+    shared = _shared_lengths(keys)
     start = 0
-    while start < len(entries):
-        block = _fill_block(entries, start, RESTART_INTERVAL, BLOCK_SIZE)
+    while start < len(keys):
+        block = _fill_block(entries, shared, start, RESTART_INTERVAL, BLOCK_SIZE)
         start = block.end
-        last_key, _ = entries[start - 1]
-        bound = _between(last_key, entries[start][0]) if start < len(entries) else _after(last_key)
+        last = keys[start - 1]
+        bound = _between(last, keys[start], shared[start]) if start < len(keys) else _after(last)
         index.append((bound, _append(table, block)))
     metaindex_handle = _append(table, _Block(bytearray(), []))
-    index_handle = _append(table, _fill_block(index, 0, 1, sys.maxsize))
+    index_handle = _append(table, _fill_block(index, [], 0, 1, sys.maxsize))
     table += (metaindex_handle + index_handle).ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC
     return table
 
 
-def _fill_block(entries: Sequence[tuple[bytes, bytes]], start: int, interval: int, full: int) -> _Block:
+def _fill_block(
+    entries: Sequence[tuple[bytes, bytes]], all_shared: Sequence[int], start: int, interval: int, full: int
+) -> _Block:
     """The entries from `start`, until they take `full` bytes. A very large one starts a block of its own."""
     block = bytearray()
     restarts: list[int] = []
     room = full - 4  # The count of restarts takes as much as each of them.
-    last_key = b""
     for position in range(start, len(entries)):
         key, value = entries[position]
         key_size, size = len(key), len(value)
         if block and (len(block) >= room or key_size + size >= 2 * full):
             return _Block(block, restarts, position)
         if (position - start) % interval:
-            shared = _shared_length(last_key, key)
+            shared = all_shared[position]
         else:
             shared = 0
             restarts.append(len(block))
@@ -63,7 +68,6 @@ def _fill_block(entries: Sequence[tuple[bytes, bytes]], start: int, interval: in
             block += varint(shared) + varint(key_size - shared) + varint(size)
         block += key[shared:]
         block += value
-        last_key = key
     return _Block(block, restarts, len(entries))
 
 
@@ -76,18 +80,24 @@ def _append(table: bytearray, block: _Block) -> bytes:
     return handle
 
 
-def _shared_length(a: bytes, b: bytes) -> int:
-    size = len(a)
-    if size != len(b):
-        size = min(size, len(b))
-        a, b = a[:size], b[:size]
-    differing_bits = (_as_number(a) ^ _as_number(b)).bit_length()
-    return size - (differing_bits + 7) // 8
+def _shared_lengths(keys: Sequence[bytes]) -> list[int]:
+    """How many of its first bytes each key has in common with the one before."""
+    lengths = [0]
+    for start in range(0, len(keys) - 1, _COMPARED_KEYS):
+        some = keys[start : start + _COMPARED_KEYS + 1]
+        sizes = np.fromiter(map(len, some), np.intp, len(some))
+        width = int(sizes.max()) + 1
+        rows = np.array(some, f"S{width}").view(np.uint8).reshape(-1, width)
+        differs = rows[1:] != rows[:-1]
+        differs[np.arange(len(differs)), np.minimum(sizes[1:], sizes[:-1])] = True  # Where the shorter ends.
+        lengths += differs.argmax(axis=1).tolist()
+    return lengths
 
 
-def _between(last: bytes, following: bytes) -> bytes:
-    at = _shared_length(last, following)
-    return last[:at] + bytes([last[at] + 1]) if at < len(last) and last[at] + 1 < following[at] else last
+def _between(last: bytes, following: bytes, shared: int) -> bytes:
+    if shared < len(last) and last[shared] + 1 < following[shared]:
+        return last[:shared] + bytes([last[shared] + 1])
+    return last
 
 
 def _after(last: bytes) -> bytes:

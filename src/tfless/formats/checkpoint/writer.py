@@ -205,21 +205,24 @@ def _write_shard(
 ) -> tuple[list[Entry], PendingChecks]:
     number, names, location = shard
     job = Job(file, names, PendingChecks(), progress)
-    sizes: dict[str, int] = {}
-    crcs: dict[str, int] = {}
+    sizes: list[int] = []
+    crcs: list[int] = []
     # Not exclusive: the name is ours alone, and a cluster runs a task again when its worker dies.
     with location.create(exclusive=False) as sink:
         for parts, chunks in encoded(job, _encode, _encode_in_parts):
-            for (name, region), (data, crc) in zip(parts, chunks, strict=True):
-                if region is not None and name in sizes:
-                    sizes[name] += len(data)
-                    crcs[name] = combine(crcs[name], crc, len(data))
-                else:
-                    sizes[name], crcs[name] = len(data), crc
-            sink.writelines([data for data, _ in chunks])
-    written = list(sizes)
-    entries = build_entries(number, file.specs_of(written), list(sizes.values()), list(crcs.values()))
-    return list(zip(map(to_key, written), entries, strict=True)), job.checks
+            stored, batch_crcs = [data for data, _ in chunks], [crc for _, crc in chunks]
+            sink.writelines(stored)
+            name, region = parts[0]
+            if (
+                region is not None and sizes and name == names[len(sizes) - 1]
+            ):  # A part has a batch to itself.
+                sizes[-1] += len(stored[0])
+                crcs[-1] = combine(crcs[-1], batch_crcs[0], len(stored[0]))
+            else:
+                sizes += map(len, stored)
+                crcs += batch_crcs
+    entries = build_entries(number, file.specs_of(names), sizes, crcs)
+    return list(zip(map(to_key, names), entries, strict=True)), job.checks
 
 
 def _encode(array: Array) -> tuple[bytes | memoryview, int]:
