@@ -20,7 +20,7 @@ Openable = PathLike | Mapping[str, Any]
 _DEFAULTS = Options()
 
 
-@letting_go()
+@letting_go
 def open(
     path: PathLike,
     *,

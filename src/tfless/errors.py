@@ -6,9 +6,12 @@ The classes that TensorFlow has in `tf.errors` keep their names.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Error(Exception):
@@ -140,22 +143,26 @@ class MissingPackageError(Error, ImportError):
     """An optional package is needed; the message has the install command."""
 
 
-@contextmanager
-def letting_go() -> Iterator[None]:
-    """An Error that leaves the block does not keep alive the variables of the functions that it came through.
+def letting_go(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """An Error that leaves `function` does not keep alive the variables of the calls that it came through.
 
     Those hold open files and maps, and Windows cannot delete such a file while the error is being handled.
     """
-    try:
-        yield
-    except Error as error:
-        import traceback
 
-        cause: BaseException | None = error
-        while cause is not None:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        raise
+    @wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except Error as error:
+            import traceback
+
+            cause: BaseException | None = error
+            while cause is not None:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+            raise
+
+    return guarded
 
 
 def not_offered(module: str, name: str, offered: Iterable[str]) -> AttributeError:

@@ -215,7 +215,7 @@ def _tag_set(tags: object) -> tuple[str, ...]:
     raise InvalidTypeError(f"give tags as a string such as 'serve,gpu' or a list of strings, not {tags!r}")
 
 
-@letting_go()
+@letting_go
 def _read(path: Any, storage_options: StorageOptions) -> tuple[GraphFile, Location | None]:
     if isinstance(path, Model):
         return path.file, path.place

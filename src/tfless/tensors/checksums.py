@@ -132,6 +132,12 @@ class PendingChecks:
                 yield account.explain(type(failure)(failure.reason, path=failure.path, tensor=tensor))
 
 
+def shares_passed_span(piece: Piece) -> bool:
+    """Whether its checksum covers more than itself, and has passed since its file was opened."""
+    span = piece.span
+    return span is not None and (span.offset, span.size, piece.crc) in _passed.get(piece.source, ())
+
+
 def require_damage(error: Error) -> Error:
     """`error`, if it tells of the file. One that does not (a refusal or an outage, say) is raised."""
     if isinstance(error, StorageError | MissingPackageError):

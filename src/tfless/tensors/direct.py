@@ -13,9 +13,11 @@ from tfless.tensors.pieces import Array, SimplePiece
 from tfless.tensors.readable import Readable
 from tfless.tensors.threads import gather, thread_count
 
-_CACHED_BYTES = 512 << 10
+# A part this long is still in a cache for its checksum. Shorter ones lose more to waiting for the GIL.
+_CACHED_BYTES = 2 << 20
 # Waking a thread for less than this takes longer than reading it.
 _LEAST_SHARE = 384 << 10
+_PAGE = 4096
 
 
 def byte_view(array: Array) -> memoryview:
@@ -38,24 +40,20 @@ def fill(source: Source, offset: int, data: memoryview, checksum: CrcFunction | 
     return crc
 
 
-def read_direct(
-    file: Readable, name: str, piece: SimplePiece, *, is_shared: bool, is_transient: bool = False
-) -> Array:
-    """One whole tensor, verified. If `is_shared`, a large one is divided between threads."""
-    source, offset, expected, spec = piece
-    size = spec.nbytes
+def read_direct(file: Readable, name: str, piece: SimplePiece, is_transient: bool = False) -> Array:
+    """One whole tensor, verified, on this thread."""
+    source, offset, expected, (dtype, shape, size) = piece
     checksum = crc32c if expected is not None and file.verifies else None
     try:
-        if size <= _CACHED_BYTES:
-            array = allocate(spec.dtype, spec.shape, size, is_transient)
+        if size > _CACHED_BYTES:
+            source.require(offset + size)  # Before anything is allocated for a false claim.
+            array = allocate(dtype, shape, size, is_transient)
+            crc = fill(source, offset, byte_view(array), checksum)
+        else:
+            array = allocate(dtype, shape, size, is_transient)
             data = byte_view(array)
             source.read_into(offset, data)
             crc = checksum(data, 0) if checksum else 0
-        else:
-            source.require(offset + size)  # Before anything is allocated for a false claim.
-            array = allocate(spec.dtype, spec.shape, size, is_transient)
-            filler = _fill_together if is_shared and size >= 2 * _LEAST_SHARE else fill
-            crc = filler(source, offset, byte_view(array), checksum)
         if checksum and crc != expected:
             raise mismatch(source, offset, size)
     except Error as error:
@@ -63,17 +61,53 @@ def read_direct(
     return array
 
 
-def _fill_together(source: Source, offset: int, data: memoryview, checksum: CrcFunction | None) -> int:
-    size = len(data)
+def read_alone(file: Readable, name: str, piece: SimplePiece) -> Array:
+    """The same for a tensor that is all that was asked for, so a large one has every thread."""
+    size = piece[3].nbytes
+    if size < 2 * _LEAST_SHARE:
+        return read_direct(file, name, piece)
     threads = min(thread_count(), size // _LEAST_SHARE)
-    rounds = -(-size // (threads * source.tuning.task))
-    share = -(-size // (threads * rounds << 12)) << 12  # Whole pages.
-    starts = range(0, size, share)
+    rounds = -(-size // (threads * file.tuning.task))
+    shared = SharedRead(file, name, piece, threads * rounds)
+    gather(shared.fill, shared.starts, threads)
+    return shared.verified()
 
-    def fill_share(start: int) -> int:
-        return fill(source, offset + start, data[start : start + share], checksum)
 
-    crc = 0
-    for start, share_crc in zip(starts, gather(fill_share, starts, threads), strict=True):
-        crc = combine(crc, share_crc, min(share, size - start))
-    return crc
+class SharedRead:
+    """A whole tensor in `count` shares. Any thread may `fill` the share at one of the `starts`."""
+
+    def __init__(self, file: Readable, name: str, piece: SimplePiece, count: int) -> None:
+        self._file = file
+        self._name = name
+        self._source, self._offset, self._expected, (dtype, shape, size) = piece
+        self._checksum = crc32c if self._expected is not None and file.verifies else None
+        try:
+            self._source.require(self._offset + size)
+            self._array = allocate(dtype, shape, size, is_transient=False)
+        except Error as error:
+            raise self._explained(error) from None
+        self._data = byte_view(self._array)
+        self._crcs: dict[int, int] = {}
+        self.starts = range(0, size, -(-size // (count * _PAGE)) * _PAGE)
+
+    def fill(self, start: int) -> None:
+        try:
+            self._crcs[start] = fill(self._source, self._offset + start, self._share(start), self._checksum)
+        except Error as error:
+            raise self._explained(error) from None
+
+    def verified(self) -> Array:
+        """Once every share has been filled."""
+        if self._checksum:
+            crc = 0
+            for start in self.starts:
+                crc = combine(crc, self._crcs[start], len(self._share(start)))
+            if crc != self._expected:
+                raise self._explained(mismatch(self._source, self._offset, len(self._data)))
+        return self._array
+
+    def _share(self, start: int) -> memoryview:
+        return self._data[start : start + self.starts.step]
+
+    def _explained(self, error: Error) -> Error:
+        return self._file.explain(error.about(tensor=self._name))

@@ -93,6 +93,7 @@ class TensorFile(Mapping[str, "Array"]):
     format = "tensors"  # For people: "V2 checkpoint", say.
     tuning = LOCAL
     location: Location | None = None  # What it was opened by. Unlike `path`, it keeps a URL's options.
+    is_listed = False  # Whether `names` is at hand.
     holds_objects = True  # Whether the format can store strings and variants.
 
     def __init__(self, path: str) -> None:
@@ -124,7 +125,7 @@ class TensorFile(Mapping[str, "Array"]):
 
         return LazyTensor(self, name)
 
-    @letting_go()
+    @letting_go
     def load(self, names: Iterable[str] | None = None, *, mmap: bool = False) -> dict[str, Array]:
         """Many tensors at once, on all cores. With `mmap`, read-only views of the file where possible."""
         self._require_open()
@@ -164,7 +165,9 @@ class TensorFile(Mapping[str, "Array"]):
 
     @cached_property
     def names(self) -> Sequence[str]:
-        return sorted(self._names())
+        names = sorted(self._names())
+        self.is_listed = True
+        return names
 
     def chosen(self, names: Iterable[str] | None) -> Sequence[str]:
         """A caller's `names=` as a list without repeats; None means all."""
@@ -192,9 +195,11 @@ class TensorFile(Mapping[str, "Array"]):
         self._listed_specs = self._listed_specs or self._all_specs()
         return self._listed_specs
 
-    def specs_of(self, names: Iterable[str]) -> list[Spec]:
+    def specs_of(self, names: Collection[str]) -> list[Spec]:
         """As `spec` of each, which is quicker if the file has been listed."""
         listed = self._listed_specs
+        if len(names) == len(listed) and list(names) == list(listed):  # Far quicker than looking each up.
+            return list(listed.values())
         return [listed.get(name) or self.spec(name) for name in names]
 
     def intact_specs(self) -> tuple[Mapping[str, Spec], list[Error]]:

@@ -1,7 +1,7 @@
 """The read engine: pieces in, arrays out. A call is planned whole, and each piece goes one of three ways.
 
-- Small pieces are fetched in merged runs, checked and copied out.
-- A larger one that is a whole local tensor is read directly into its result, and checked there.
+- Small pieces are fetched in merged runs, checked and copied out (small.py).
+- A larger one that is a whole local tensor is read directly into its result, and checked there (direct.py).
 - The rest (regions, partitions, remote or shared spans) are cut into extents, which threads read into the
   result, entering their CRCs in the pending checks.
 """
@@ -9,24 +9,25 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfless.errors import Error, ResourceExhaustedError, TruncatedError
-from tfless.storage.source import BytesSource, Source
-from tfless.tensors.checksums import Account, Checked, PendingChecks, mismatch
+from tfless.errors import Error, ResourceExhaustedError
+from tfless.storage.source import Source
+from tfless.tensors.checksums import Account, Checked, PendingChecks
 from tfless.tensors.crc import crc_function
+from tfless.tensors.direct import SharedRead, fill, read_direct
 from tfless.tensors.direct import byte_view as byte_view
-from tfless.tensors.direct import fill, read_direct
-from tfless.tensors.memory import PADDING, POOLED_FROM, allocate, scratch
+from tfless.tensors.memory import POOLED_FROM, allocate, scratch
 from tfless.tensors.pieces import BIG_ENDIAN_HOST, Array, Part, Piece, Region, SimplePiece, Spec, whole
 from tfless.tensors.readable import Readable
 from tfless.tensors.regions import Extent, extents, intersect, take
-from tfless.tensors.runs import TINY_PIECE, Run, Wanted, group_runs, run_limit
+from tfless.tensors.runs import TINY_PIECE, Wanted, group_runs, run_limit
+from tfless.tensors.small import Group, SmallPieces
 from tfless.tensors.threads import WORTH_THREADS, gather, threads_for
 from tfless.tensors.tiles import Tiles
 
@@ -40,14 +41,6 @@ def read_parts(file: Readable, parts: Sequence[Part], checks: PendingChecks, thr
     if not file.has_checksums:
         file.require_unchanged(plan.sources)
     return plan.results
-
-
-class _Group(NamedTuple):
-    """Small pieces that can be fetched together. With an `account`, its one checksum covers them all."""
-
-    source: Source
-    is_zip: bool = False
-    account: Account | None = None
 
 
 class _Direct(NamedTuple):
@@ -82,11 +75,7 @@ class _Plan:
         self._threaded = threaded  # If not, a streaming tool is reading, and soon drops the results.
         self._is_local = file.tuning.threads is None
         self._small_limit = TINY_PIECE if self._is_local else file.tuning.request
-        # A member is (start, end, CRC of that range, offset of the values, position in the results). The
-        # collector ignores a plain tuple of numbers; with named ones it triples the time of a large call.
-        self._small: dict[_Group, list[Wanted]] = defaultdict(list)
-        self._specs: list[Any] = [None] * len(parts)
-        self._encoded: dict[int, Piece] = {}
+        self._small = SmallPieces(self._names, self.results, file.verifies)
         self._direct: list[_Direct] = []
         self._large: list[_Large] = []
         self._large_bytes = 0  # Of all that is not small.
@@ -94,7 +83,7 @@ class _Plan:
         self._add(parts)
 
     def _add(self, parts: Sequence[Part]) -> None:
-        specs, limit, is_local = self._specs, self._small_limit, self._is_local
+        specs, limit, is_local = self._small.specs, self._small_limit, self._is_local
         last_source = None
         members: list[Wanted] = []
         for position, simple in enumerate(self._file.simple_pieces(self._names)):
@@ -105,7 +94,7 @@ class _Plan:
             size = spec.nbytes
             if size <= limit:
                 if source is not last_source:
-                    last_source, members = source, self._small[_Group(source)]
+                    last_source, members = source, self._small.groups[Group(source)]
                 members.append((start, start + size, crc, start, position))
                 specs[position] = spec
             elif is_local:
@@ -142,19 +131,19 @@ class _Plan:
         source, span = piece.source, piece.span
         start, size = piece.offset, piece.size
         if crc is None or span is None:
-            group = _Group(source)
+            group = Group(source)
         elif span.size <= self._longest_span(piece):
-            group = _Group(source, span.is_zip)
+            group = Group(source, span.is_zip)
             start, size = span.offset, span.size
         elif piece.decoder:
             return False  # It must be checked before it is decoded.
         else:
             account = self._checks.account(piece, self._names[position], self._file.explain)
-            group, crc = _Group(source, span.is_zip, account), None
-        self._small[group].append((start, start + size, crc, piece.offset, position))
-        self._specs[position] = spec
+            group, crc = Group(source, span.is_zip, account), None
+        self._small.groups[group].append((start, start + size, crc, piece.offset, position))
+        self._small.specs[position] = spec
         if piece.decoder:
-            self._encoded[position] = piece
+            self._small.encoded[position] = piece
         return True
 
     def _longest_span(self, piece: Piece) -> int:
@@ -227,36 +216,43 @@ class _Plan:
         step = min(tuning.task, max(2 * tuning.request, -(-total // threads)))
         for job in self._large:
             self._add_extents(job, step)
-        shared = self._share_out_directs(total // (4 * threads) if threads > 1 else total)
+        shared = self._share_out_directs(total, threads)
         try:
             gather(self._perform, self._tasks, threads)
         finally:
             self._tasks.clear()  # They refer back to this plan, and a cycle would keep the results alive.
-        self._read_directs(shared, is_shared=True)
+        for position, read in shared.items():
+            self.results[position] = read.verified()
 
     def _add_runs(self) -> int:
-        """Returns their size."""
+        """Returns the size of those that became tasks.
+
+        Runs of tiny pieces are read here and now: beside them, other threads would only wait for the GIL.
+        """
         tiny, total = [], 0
-        for group, members in self._small.items():
+        for group, members in self._small.groups.items():
             self.sources.add(group.source)
             for run in group_runs(group.source, members):
-                total += run.end - run.start
                 if self._is_local and run.is_tiny():
                     tiny.append((group, run))
                 else:
-                    self._tasks.append(_Task(None, partial(self._read_runs, [(group, run)])))
+                    total += run.end - run.start
+                    self._tasks.append(_Task(None, partial(self._small.read, [(group, run)])))
         if tiny:
-            self._tasks.insert(0, _Task(None, partial(self._read_runs, tiny)))
+            self._perform(_Task(None, partial(self._small.read, tiny)))
         return total
 
-    def _share_out_directs(self, longest: int) -> list[_Direct]:
-        """Make tasks of them, in file order. Returns those too long to leave to one thread."""
-        shared = []
+    def _share_out_directs(self, total: int, threads: int) -> dict[int, SharedRead]:
+        """Make tasks of them, in file order. Returns, by position, those too long to leave to one thread."""
+        longest = max(min(total // (4 * threads), self._file.tuning.task), WORTH_THREADS)
+        shared = {}
         batch: list[_Direct] = []
         size = 0
-        for direct in sorted(self._direct, key=lambda direct: direct.offset):
-            if direct.size > max(min(longest, 4 * self._file.tuning.task), WORTH_THREADS) and self._threaded:
-                shared.append(direct)
+        for direct in sorted(self._direct, key=attrgetter("offset")):
+            if threads > 1 and direct.size > longest:
+                name, count = self._names[direct.position], -(-direct.size // longest)
+                read = shared[direct.position] = SharedRead(self._file, name, direct.piece, count)
+                self._tasks += [_Task(name, partial(read.fill, start)) for start in read.starts]
                 continue
             if not batch or size >= WORTH_THREADS:
                 batch, size = [], 0
@@ -290,51 +286,10 @@ class _Plan:
             reason = "the values do not fit in memory. Read fewer tensors at a time."
             raise ResourceExhaustedError(reason, path=self._file.path, tensor=task.tensor) from None
 
-    def _read_directs(self, batch: Iterable[_Direct], is_shared: bool = False) -> None:
+    def _read_directs(self, batch: Iterable[_Direct]) -> None:
         for direct in batch:
             name = self._names[direct.position]
-            self.results[direct.position] = read_direct(
-                self._file, name, direct.piece, is_shared=is_shared, is_transient=not self._threaded
-            )
-
-    def _read_runs(self, runs: Iterable[tuple[_Group, Run]]) -> None:
-        results, specs, encoded, ndarray = self.results, self._specs, self._encoded, np.ndarray
-        for group, run in runs:
-            buffer = bytearray(PADDING + run.end - run.start)
-            data = memoryview(buffer)[PADDING:]
-            self._fetch(run, data)
-            if group.account:
-                crc = crc_function(group.is_zip)(data, 0)
-                group.account.parts.append(Checked(run.start, run.end, crc))
-            elif self._file.verifies:
-                for start, end, _, _, position in run.failing(data, group.is_zip):
-                    raise mismatch(run.source, start, end - start).about(tensor=self._names[position])
-            shift = PADDING - run.start
-            for _, _, _, offset, position in run.members:
-                if position in encoded:
-                    results[position] = self._decode(position, data[offset - run.start :])
-                else:
-                    # Slicing a bytearray copies in half the time that NumPy takes.
-                    dtype, shape, size = specs[position]
-                    offset += shift
-                    results[position] = ndarray(shape, dtype.numpy, buffer[offset : offset + size])
-
-    def _decode(self, position: int, data: memoryview) -> Array:
-        piece, spec = self._encoded[position], self._specs[position]
-        assert piece.decoder
-        stored = BytesSource(data[: piece.size], piece.source.name)
-        try:
-            return piece.decoder.decode(stored, spec.dtype, spec.shape, self._file.verifies)
-        except Error as error:
-            raise error.about(path=piece.source.name, tensor=self._names[position]) from None
-
-    def _fetch(self, run: Run, data: memoryview) -> None:
-        try:
-            run.source.read_into(run.start, data)
-        except Error as error:
-            reached = run.source.size if isinstance(error, TruncatedError) else 0
-            positions = [position for _, end, _, _, position in run.members if end > reached]
-            raise error.about(tensor=self._names[positions[0]] if positions else None) from None
+            self.results[direct.position] = read_direct(self._file, name, direct.piece, not self._threaded)
 
 
 def _read_extents(source: Source, batch: list[Extent], account: Account | None, swap: int) -> None:

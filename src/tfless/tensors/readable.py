@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from tfless.errors import Error
 from tfless.storage.source import Source, Tuning
-from tfless.tensors.pieces import Piece, SimplePiece, Spec
+from tfless.tensors.pieces import Array, Piece, SimplePiece, Spec
 
 
 class Readable(Protocol):
@@ -15,6 +15,13 @@ class Readable(Protocol):
     tuning: Tuning
     verifies: bool
     has_checksums: bool
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    def specs(self) -> Mapping[str, Spec]: ...
+
+    def load(self, names: Iterable[str]) -> dict[str, Array]: ...
 
     def layout(self, name: str) -> tuple[Spec, Sequence[Piece]]: ...
 

@@ -12,6 +12,7 @@ from tfless.errors import Error, MissingFileError
 from tfless.storage.source import Source, changed
 from tfless.tensors.checksums import PendingChecks
 from tfless.tensors.file import Part, TensorFile
+from tfless.tensors.loops import WORTH_READING_AHEAD, Loop
 from tfless.tensors.pieces import Array, Piece, SimplePiece, Spec
 from tfless.tensors.threads import gather
 
@@ -37,14 +38,21 @@ class StoredFile(TensorFile):
         self.sources = [source]
         self.tuning = source.tuning
         self.verifies = verify
+        self._loop = Loop()
 
     def __getitem__(self, name: str) -> Array:
+        if self.tuning.threads is not None or not isinstance(name, str) or self.closed:
+            return self.read([(name, None)])[0]
+        array = self._loop.ready.pop(name, None)
+        if array is None and self.is_listed and len(self.names) >= WORTH_READING_AHEAD:
+            array = self._loop.read_from(self, name)
+        if array is not None:
+            return array
         # One plain local tensor needs no plan: there is nothing to merge it with, and no requests to overlap.
-        is_local = self.tuning.threads is None
-        piece = self.simple_piece(name) if is_local and isinstance(name, str) and not self.closed else None
+        piece = self.simple_piece(name)
         if piece is None:
             return self.read([(name, None)])[0]
-        array = _engine().read_direct(self, name, piece, is_shared=True)
+        array = _engine().read_alone(self, name, piece)
         if not self.has_checksums:
             self.require_unchanged([piece[0]])
         return array
@@ -93,6 +101,7 @@ class StoredFile(TensorFile):
         return all(piece.decoder is None or piece.decoder.can_seek for piece in self.layout(name)[1])
 
     def release(self) -> None:
+        self._loop.ready = {}
         for source in self.sources:
             source.close()
 
@@ -135,10 +144,10 @@ class _Engine:
     """The functions that need NumPy. An import statement in each read would add a fifth to a small one."""
 
     def __init__(self) -> None:
-        from tfless.tensors.direct import read_direct
+        from tfless.tensors.direct import read_alone
         from tfless.tensors.read import read_parts
 
-        self.read_direct = read_direct
+        self.read_alone = read_alone
         self.read_parts = read_parts
 
 

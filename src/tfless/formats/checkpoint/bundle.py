@@ -31,12 +31,14 @@ from tfless.proto.schema import Message
 from tfless.storage.source import Source
 from tfless.tensors.checksums import require_damage
 from tfless.tensors.file import Followup, Label
-from tfless.tensors.pieces import BIG_ENDIAN_HOST, Piece, Region, SimplePiece, Spec, make_spec
+from tfless.tensors.pieces import BIG_ENDIAN_HOST, Piece, SimplePiece, Spec, make_spec
 from tfless.tensors.roles import Roles
 from tfless.tensors.stored import PINNED_FILES
 
 if TYPE_CHECKING:
     from tfless.tensors.layers import Layer
+
+_WORTH_COLUMNS = 16  # Fewer tensors are quicker to look up one by one.
 
 
 class Bundle(SlicedFile):
@@ -91,7 +93,7 @@ class Bundle(SlicedFile):
     def simple_piece(self, name: str) -> SimplePiece | None:
         try:
             (heads, offsets, crcs), row = self._index.row(name)
-            if row is None or (head := heads[row]) is None or self._big_endian != BIG_ENDIAN_HOST:
+            if (head := heads[row]) is None or self._big_endian != BIG_ENDIAN_HOST:
                 return None
             return self._shards.get(head.shard) or self._shard(head.shard), offsets[row], crcs[row], head.spec
         except Error as error:
@@ -99,7 +101,7 @@ class Bundle(SlicedFile):
             return None
 
     def simple_pieces(self, names: Sequence[str]) -> Iterable[SimplePiece | None]:
-        columns = self._index.columns_of(names)
+        columns = self._index.columns_of(names) if len(names) >= _WORTH_COLUMNS else None
         if columns is None or self._big_endian != BIG_ENDIAN_HOST:
             return super().simple_pieces(names)
         numbers = {head.shard for head in columns.heads if head}
@@ -122,22 +124,6 @@ class Bundle(SlicedFile):
         if fields.slices or (spec.dtype.is_object and spec.nbytes > KEPT_FROM_BYTES):
             self._kept_pieces[name] = pieces
         return pieces
-
-    def stored_slices(self, name: str) -> Sequence[Region]:
-        regions = super().stored_slices(name)
-        return () if regions and self._was_cut_to_fit(name, regions) else regions
-
-    def _was_cut_to_fit(self, name: str, regions: Sequence[Region]) -> bool:
-        """Whether TF2's MaxShardSizePolicy made the slices. Its variables are restored whole.
-
-        It fills a data file with ever smaller slices, then starts another. A ShardedVariable has even rows.
-        """
-        if GRAPH_KEY not in self:
-            return False
-        spec, pieces = self.layout(name)
-        rows = [len(region[0]) for region in regions]
-        is_even = sum(rows) == spec.shape[0] and max(rows) - min(rows) <= 1
-        return not is_even and len({piece.source for piece in pieces}) > 1
 
     def _partitioned_names(self) -> Iterator[str]:
         entries, _ = self._index.survey()

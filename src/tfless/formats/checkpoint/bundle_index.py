@@ -17,6 +17,8 @@ from tfless.tensors.checksums import require_damage
 
 # Past this many look-ups, parsing the whole index once is cheaper than searching it again and again.
 _SEARCHES_PER_BLOCK = 200
+_FEW_ROWS = 100
+_NO_ROW = -1  # The last of all the rows is blank.
 
 
 class Header(NamedTuple):
@@ -60,6 +62,7 @@ class Index:
         self.source = table.source
         self._table = table
         self._searches_left = _SEARCHES_PER_BLOCK * len(table.blocks)
+        self._single_rows = 0
         self._parsed = _Parsed() if table.contents is None else _remembered(table.contents)
 
     def entries(self) -> Mapping[str, bytes]:
@@ -105,24 +108,34 @@ class Index:
             self._parsed.heads = dict(zip(entries, usual_heads(entries.values()), strict=True))
         return self._parsed.heads
 
-    def row(self, name: str) -> tuple[Columns, int | None]:
-        """Columns that have this tensor, if there is one, and its row in them."""
-        parsed = self._parsed
-        if parsed.entries is None:  # Nobody has listed the file, so this may be the only tensor wanted.
+    def row(self, name: str) -> tuple[Columns, int]:
+        """Columns that have this tensor, and its row in them. A name that is not there has no head."""
+        table = self._parsed.columns or self._all_columns()
+        if table is None:
+            self._single_rows += 1
             entries = [self.entry(name) or b""]
             return columns(entries, usual_heads(entries)), 0
-        if parsed.columns is None:
-            parsed.rows = dict(zip(parsed.entries, count()))
-            parsed.columns = columns(list(parsed.entries.values()), list(self.heads().values()))
-        return parsed.columns, parsed.rows.get(name)
+        return table, self._parsed.rows.get(name, _NO_ROW)
 
     def columns_of(self, names: Sequence[str]) -> Columns | None:
-        """For a large index that is gone through once, where keeping every row would be waste."""
-        if self._parsed.entries is None or self._table.contents is not None:
+        """None if the index has not been listed."""
+        parsed = self._parsed
+        if parsed.entries is None:
             return None
-        entries = list(map(self._parsed.entries.get, names, repeat(b"")))
-        known = self._parsed.heads
-        return columns(entries, list(map(known.get, names)) if known else usual_heads(entries))
+        if table := parsed.columns or self._all_columns():
+            rows = list(map(parsed.rows.get, names, repeat(_NO_ROW)))
+            return Columns._make(list(map(column.__getitem__, rows)) for column in table)
+        entries = list(map(parsed.entries.get, names, repeat(b"")))
+        return columns(entries, list(map(parsed.heads.get, names)) if parsed.heads else usual_heads(entries))
+
+    def _all_columns(self) -> Columns | None:
+        """None while they would be waste: a large index may be gone through only once, or for one tensor."""
+        parsed = self._parsed
+        if parsed.entries is None or (self._table.contents is None and self._single_rows < _FEW_ROWS):
+            return None
+        parsed.rows = dict(zip(parsed.entries, count()))
+        parsed.columns = columns([*parsed.entries.values(), b""], [*self.heads().values(), None])
+        return parsed.columns
 
     def _join(self, blocks: Iterable[Entries]) -> dict[str, bytes]:
         keys: list[bytes] = []
