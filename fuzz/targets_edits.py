@@ -43,7 +43,9 @@ def object_graph(data):
     roles = Roles()
     refine_from_objects(graph, specs, roles)
     _require_consistent(roles, specs)
-    (pruned,) = follow_edit(graph, {key: "x" + key for key in keys[::3]}, keys[:2]).indexes.values()
+    (pruned,) = follow_edit(
+        graph.data, graph.keys, {key: "x" + key for key in keys[::3]}, keys[:2]
+    ).indexes.values()
     try:
         ObjectGraph(pruned, keys)
     except Error as error:

@@ -7,11 +7,11 @@ instead, and each slice has an entry of its own under a binary key.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tfless import dtypes
 from tfless.errors import DataLossError, Error, UnimplementedError
@@ -37,6 +37,8 @@ from tfless.tensors.stored import PINNED_FILES
 
 if TYPE_CHECKING:
     from tfless.tensors.layers import Layer
+
+Result = TypeVar("Result")
 
 _WORTH_COLUMNS = 16  # Fewer tensors are quicker to look up one by one.
 
@@ -221,14 +223,16 @@ class Bundle(SlicedFile):
 
     def object_graph(self) -> ObjectGraph | None:
         """None if the checkpoint is name-based."""
-        if GRAPH_KEY not in self:
-            return None
+        return self._from_graph(ObjectGraph) if GRAPH_KEY in self else None
+
+    def _from_graph(self, work: Callable[[bytes, Sequence[str]], Result]) -> Result:
+        """`work` takes the object graph's bytes and the keys."""
         spec, pieces = self.layout(GRAPH_KEY)
         piece = pieces[0]
         try:
             if spec.shape or not isinstance(piece.decoder, StringDecoder):
                 raise DataLossError("it should be one string.")
-            return ObjectGraph(piece.decoder.scalar(piece.stored(), self.verifies), self.names)
+            return work(piece.decoder.scalar(piece.stored(), self.verifies), self.names)
         except Error as error:
             raise self.explain(error.about(tensor=GRAPH_KEY)) from None
 
@@ -267,5 +271,6 @@ class Bundle(SlicedFile):
     def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
         from tfless.formats.checkpoint.object_pruning import follow_edit
 
-        graph = self.object_graph()
-        return follow_edit(graph, kept, altered) if graph else super().follow_edit(kept, altered)
+        if GRAPH_KEY not in self:
+            return super().follow_edit(kept, altered)
+        return self._from_graph(partial(follow_edit, kept=kept, altered=altered))

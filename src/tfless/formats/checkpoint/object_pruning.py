@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from tfless.formats.checkpoint.keys import ATTRIBUTES, GRAPH_KEY
 from tfless.formats.checkpoint.object_graph import ObjectGraph
@@ -12,11 +12,14 @@ from tfless.tensors.file import Followup
 from tfless.tensors.units import some
 
 
-def follow_edit(objects: ObjectGraph, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
-    """The arguments are those of `TensorFile.follow_edit`."""
-    if all(kept.get(key) == key for key in objects.keys):
-        return Followup({GRAPH_KEY: objects.data}, _restore_notes([], [], sorted(altered)))
-    graph = parse("checkpoint", "TrackableObjectGraph", objects.data)
+def follow_edit(
+    data: bytes, stored: Sequence[str], kept: Mapping[str, str], altered: Collection[str]
+) -> Followup:
+    """For a checkpoint with this graph and these keys. The rest is as in `TensorFile.follow_edit`."""
+    if all(kept.get(key) == key for key in stored):
+        return Followup({GRAPH_KEY: data}, _restore_notes([], [], sorted(altered)))
+    objects = ObjectGraph(data, stored)
+    graph = parse("checkpoint", "TrackableObjectGraph", data)
     renamed: list[str] = []
     stranded: list[str] = []
     restored: set[str] = set()
@@ -44,7 +47,6 @@ def follow_edit(objects: ObjectGraph, kept: Mapping[str, str], altered: Collecti
                 stranded.append(new)
         if node.registered_saver.name:
             has_values.add(number)
-    data = objects.data
     if is_changed:
         data = _without(graph, _ancestors(objects, had_values) - _ancestors(objects, has_values) - {0})
     notes = _restore_notes(renamed, stranded, sorted(restored & set(altered)))
