@@ -111,9 +111,11 @@ def _writer_for(target: Location, file: TensorFile, options: WriteOptions) -> Wr
     if options.saved_model is None and (name in ("", ".", "..") or target.is_dir()):
         raise refusal(f"it is a folder. Name the checkpoint or file in it, such as {target / 'model.ckpt'}.")
     if "" in row.written and (suffix := _FOREIGN_SUFFIX.search(name)):
+        is_graph = suffix[0].lower() in (".pb", ".pbtxt")
+        advice = "`tfless freeze` writes a graph." if is_graph else "PyTorch and JAX load .safetensors."
         raise refusal(
             f"tfless does not write {suffix[0]} files. Use {written_suffixes()}, or a checkpoint prefix "
-            "such as model.ckpt. PyTorch and JAX load .safetensors."
+            f"such as model.ckpt. {advice}"
         )
     writer: Writer = row.module.writer(target, file, options)
     if size is not None and not writer.can_shard:

@@ -81,7 +81,8 @@ def find_graph(path: PathLike, storage_options: StorageOptions = None) -> Locati
     if not hasattr(match.format.module, "find_graph"):
         raise UnimplementedError(
             f"this is a {match.format.title}, which holds no TensorFlow graph. `tfless graph` describes it, "
-            "and `tfless ls` lists its tensors.",
+            "and `tfless ls` lists its tensors. To freeze, check or repair the model, first export it as a "
+            "SavedModel, as Keras's model.export(folder) does.",
             path=str(match.found.location),
         )
     return match.found.main

@@ -28,6 +28,14 @@ def nothing_at(location: Location, quest: Quest, other: Match | None) -> Error:
     """`other` is the model that is there, of a kind that the command cannot use."""
     if other is not None:
         kind = ForeignFolderError if location.is_dir() else UnimplementedError
+        if quest.wants_graph and other.format.is_variables:
+            return kind(
+                "this checkpoint has values but no graph, as there is no .meta file beside it. To freeze it, "
+                "give the run's .meta, graph.pbtxt or SavedModel as the source, and this path as "
+                "--checkpoint. A TF2 checkpoint never has a graph: load it into its model, and export a "
+                "SavedModel.",
+                path=str(location),
+            )
         return kind(
             f"it is not a {quest.noun}. Its format is: {other.format.title}. `tfless ls` lists its tensors, "
             "and tfless.open reads them.",
