@@ -16,6 +16,9 @@ import safetensors.numpy
 import tensorflow as tf
 
 import tfless
+from tfless.tensors.crc import crc32c
+from tfless.tensors.slabs import Pool
+from tfless.tensors.threads import gather
 
 import workloads
 from harness import Row
@@ -111,6 +114,21 @@ def listing(title, prefix):
     return Row(f"{title}: `list_variables`", ours, "TensorFlow's", theirs, 1)
 
 
+def beside_the_limit(title, prefix):
+    """The least that a reader must do: copy the bytes into warm memory and checksum them, on every core."""
+    step = 2 << 20
+    with open(f"{prefix}.data-00000-of-00001", "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        memory = memoryview(Pool().take(size))
+
+        def read(start):
+            os.preadv(file.fileno(), [memory[start : start + step]], start)
+            return crc32c(memory[start : start + step], 0)
+
+        bare, ours = interleaved(partial(gather, read, range(0, size, step)), partial(tfless.load, prefix))
+    return Row(f"{title}: `load`", ours, "a bare read and checksum of the data file", bare)
+
+
 def safetensors_load(title, prefix):
     path = os.path.dirname(prefix) + ".safetensors"
     if not os.path.exists(path):
@@ -143,6 +161,7 @@ def architectures(scratch, out):
         yield from reading(name, prefix, 3, 4)
         yield listing(name, prefix)
         yield safetensors_load(name, prefix)
+        yield beside_the_limit(name, prefix)
 
 
 def conversions(scratch, out):
@@ -157,6 +176,7 @@ def large(scratch, out):
     yield Row(f"{title}: `tfless.train` loop, each array dropped", ours, LOOP, theirs, 2.5)
     theirs, ours = interleaved(partial(workloads.read_all, prefix), partial(tfless.load, prefix, mmap=True))
     yield Row(f"{title}: `load(mmap=True)`", ours, LOOP, theirs, 8)
+    yield beside_the_limit(title, prefix)
 
 
 def many(scratch, out):
