@@ -100,6 +100,7 @@ def edit(
             new_values.transform_values(draft, transform)
         if layout is None:
             new_values.require_fitting_state(draft)
+            new_values.require_no_hidden_averages(draft)
         else:
             draft = _laid_out(draft, layout, kinds, forget_bias)
         draft.names = renamed(draft.source, draft.names, rename)

@@ -161,9 +161,8 @@ def _followers(draft: Draft, changed: Collection[str]) -> dict[str, str]:
     """
     file, roles = draft.source, draft.source.roles
     shapes = {file.spec(key).shape for key in changed if roles.of(key) == "weight"}
-    others = [key for key in draft.names if key not in changed and file.spec(key).shape in shapes]
-    _require_no_hidden_averages(draft, changed, others)
-    averages = [key for key in others if roles.of(key) == "ema"]
+    others = [key for key in draft.names if key not in changed and roles.of(key) == "ema"]
+    averages = [key for key in others if file.spec(key).shape in shapes]
     pairs = true_pairs(file, averages)
     return {key: weight for key in averages if (weight := pairs.get(key)) and weight in changed}
 
@@ -184,10 +183,13 @@ def _replace_averages(draft: Draft, given: Collection[str]) -> None:
         draft.notes.append(f"Moving averages took their weights' new values too: {some(names)}.")
 
 
-def _require_no_hidden_averages(draft: Draft, changed: Collection[str], others: Sequence[str]) -> None:
-    """Refuse if one of the `others` would keep its value, and may be the average of a changed weight."""
-    file, roles = draft.source, draft.source.roles
-    kept = [key for key in others if key not in draft.rewritten]
+def require_no_hidden_averages(draft: Draft) -> None:
+    """Refuse if a tensor that keeps its value may be the moving average of a weight that does not."""
+    if not draft.rewritten:
+        return
+    file, roles, changed = draft.source, draft.source.roles, draft.rewritten
+    shapes = {file.spec(key).shape for key in changed if roles.of(key) == "weight"}
+    kept = [key for key in draft.names if key not in changed and file.spec(key).shape in shapes]
     if unpaired := [key for key in kept if roles.of(key) == "ema" and key not in roles.averages]:
         raise InvalidArgumentError(
             "a changed weight's moving average changes with it, but the file does not show whose these "
