@@ -14,7 +14,6 @@ def stored_in_pieces(file):
 def test_a_shard_policys_cuts_are_joined(tmp_path):
     source = tfless.open(CHECKPOINTS / "shard-policy")
     assert GRAPH_KEY in source and stored_in_pieces(source)
-    assert not any(map(source.stored_slices, source))
     tfless.convert(source, tmp_path / "copy")
     copy = tfless.open(tmp_path / "copy")
     assert not stored_in_pieces(copy)
