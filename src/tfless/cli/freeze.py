@@ -7,6 +7,8 @@ import argparse
 from tfless import graph
 from tfless.cli import options
 from tfless.cli.output import FINE, note, say, say_json, say_table
+from tfless.graph.references import node_of
+from tfless.graph.rewrite.scalars import scalar_of
 from tfless.tensors.units import counted
 
 
@@ -22,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plain", action="store_true", help="remove identities and control edges where safe, for OpenCV"
     )
+    parser.add_argument(
+        "--as-trained", action="store_true", help="accept dropout and batch norm that are in training mode"
+    )
     parser.add_argument("--force", action="store_true", help="replace an existing destination")
     parser.add_argument("--json", action="store_true", help="print JSON")
     options.add_storage(parser)
@@ -35,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
         checkpoint=None if args.checkpoint is None else options.location(args, args.checkpoint),
         tags=args.tags,
         plain=args.plain,
+        as_trained=args.as_trained,
     )
     target = options.location(args, args.destination)
     frozen.save(target, overwrite=args.force)
@@ -47,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         variables = counted(len(frozen.variables), "variable")
         say(f"Wrote {nodes} to {target}, with {variables} from {frozen.checkpoint}.")
-    rows = [_row("input", key, tensor) for key, tensor in frozen.inputs.items()]
+    defaults = _defaults(frozen)
+    rows = [_row("input", key, tensor, defaults.get(tensor, "")) for key, tensor in frozen.inputs.items()]
     rows += [_row("output", key, tensor) for key, tensor in frozen.outputs.items()]
     if frozen.set_up is not None:
         rows.append(_row("set-up", frozen.set_up, frozen.set_up))
@@ -59,9 +66,20 @@ def run(args: argparse.Namespace) -> int:
     return FINE
 
 
-def _row(side: str, key: str, tensor: str) -> list[str]:
+def _defaults(frozen: graph.Frozen) -> dict[str, str]:
+    """What each optional input is if it is not fed. That often decides whether dropout is on."""
+    nodes = {node.name: node for node in frozen.meta_graph.graph_def.node}
+    defaults = {}
+    for name, node in nodes.items():
+        if node.op == "PlaceholderWithDefault" and node.input:
+            value = scalar_of(nodes[node_of(node.input[0])])
+            defaults[f"{name}:0"] = "optional" if value is None else f"{value!s} unless fed"
+    return defaults
+
+
+def _row(side: str, key: str, tensor: str, remark: str = "") -> list[str]:
     is_own_name = tensor in (key, f"{key}:0")
-    return [f"  {side}", tensor, "" if is_own_name else f"({key})"]
+    return [f"  {side}", tensor, remark if is_own_name else f"({key}) {remark}"]
 
 
 def _report(frozen: graph.Frozen) -> dict[str, object]:

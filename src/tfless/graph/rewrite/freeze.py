@@ -22,6 +22,7 @@ from tfless.graph.rewrite.plain import make_plain
 from tfless.graph.rewrite.restored import VARIABLE_NODES, Restored, restore_ops
 from tfless.graph.rewrite.seeds import drop_unused_seed_updates
 from tfless.graph.rewrite.setup import find_set_up, fix_assets, settle_variables, trim_set_up
+from tfless.graph.rewrite.training_mode import require_inference
 from tfless.graph.rewrite.weights import Weights
 from tfless.locate import resolve
 from tfless.proto.deferred import split
@@ -59,6 +60,7 @@ def freeze(
     checkpoint: api.Openable | None = None,
     tags: str | Collection[str] | None = None,
     plain: bool = False,
+    as_trained: bool = False,
     storage_options: StorageOptions = None,
 ) -> Frozen:
     """The part of a model that computes some outputs, with its variables' values in it.
@@ -70,6 +72,7 @@ def freeze(
         checkpoint: The values, if they are not those saved with the graph: a path, or what `edit` gives.
         tags: Which graph of a SavedModel; by default, the one for serving.
         plain: Also remove identities and control inputs where that is safe, for readers such as OpenCV.
+        as_trained: Accept a training graph whose dropout or batch norm cannot be put in inference mode.
         storage_options: For a URL, the options of its fsspec file system.
     """
     model = load(path, tags, storage_options=storage_options)
@@ -80,12 +83,14 @@ def freeze(
         return api.as_file(checkpoint, storage_options=storage_options)
 
     try:
-        return _freeze(model, choose_ends(model, outputs, signature), open_values, plain)
+        return _freeze(model, choose_ends(model, outputs, signature), open_values, plain, as_trained)
     except Error as error:
         raise error.about(path=model.path) from None
 
 
-def _freeze(model: Model, ends: Ends, open_values: Callable[[], TensorFile], plain: bool) -> Frozen:
+def _freeze(
+    model: Model, ends: Ends, open_values: Callable[[], TensorFile], plain: bool, as_trained: bool
+) -> Frozen:
     body = Body(model.meta_graph.graph_def.node)
     set_up = find_set_up(model, body)
     savers = restore_ops(model, body)
@@ -124,6 +129,10 @@ def _freeze(model: Model, ends: Ends, open_values: Callable[[], TensorFile], pla
         make_plain(model, body, set(map(node_of, roots)), deferred)
         body.keep_upstream(roots)
     graph = _graph_def(model, body, {**model.functions, **follower.functions}, restored)
+    # A SavedModel or a signature is what its author chose to serve.
+    if variables and model.file.kind != "SavedModel" and ends.signature is None and not as_trained:
+        all_nodes = {node.name for node in model.meta_graph.graph_def.node}
+        require_inference(body, [variable.name for variable in variables], all_nodes)
     require_loadable(split(graph, deferred).size)
     if ends.signature is None:
         ends = ends._replace(inputs=find_inputs(body, roots))
