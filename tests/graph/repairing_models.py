@@ -72,11 +72,21 @@ def custom_gradient(module):
     return lambda x: tf.nn.silu(x @ module.w)  # Its gradient captures the product.
 
 
+def stateless_draws(module):
+    def serve(x):
+        seed, shape = tf.shape(x), tf.shape(x, tf.int64)
+        whole = tf.random.stateless_uniform(shape, tf.cast(seed, tf.int64), 0, 9, tf.int32)
+        draws = tf.random.stateless_uniform, tf.random.stateless_normal, tf.random.stateless_truncated_normal
+        return tf.stack([x + tf.cast(whole, x.dtype), *(draw([2, 3], seed) for draw in draws)])
+
+    return serve
+
+
 def make_for_old_releases(root):
     import tf_keras
 
     builds = (stateless_case, case_that_only_writes, growing_list, array_defaults, newer_ops, custom_gradient)
-    for build in builds:
+    for build in (*builds, stateless_draws):
         module = tf.Module()
         module.serve = tf.function(build(module), input_signature=[FLOATS])
         tf.saved_model.save(module, os.path.join(root, build.__name__, "export"), module.serve)

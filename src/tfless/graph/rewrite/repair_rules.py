@@ -11,6 +11,7 @@ from tfless.graph.release.problems import HARMLESS, IGNORED, Problem
 from tfless.graph.rewrite import repair_case as case
 from tfless.graph.rewrite import repair_model as whole
 from tfless.graph.rewrite import repair_nodes as nodes
+from tfless.graph.rewrite import repair_random as random
 from tfless.graph.rewrite.repair_target import Target
 
 
@@ -189,6 +190,14 @@ RULES = (
         whole.can_drop_gradients,
         attr="captured_tensor",
         exact=False,
+    ),
+    Rule(
+        "gave stateless random ops their seed, in place of a key and counter",
+        _OP,
+        random.use_seed,
+        random.can_use_seed,
+        ops=(random.KEY_OP, *random.KEYED_OPS),
+        since="1.13",
     ),
     Rule("removed {op}, whose result nothing uses", _OP, whole.drop_dead_nodes, whole.is_dead),
     Rule(
