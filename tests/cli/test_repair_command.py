@@ -1,5 +1,7 @@
 from graph.cases import GRAPHS
 
+from support import CORPUS, DATA, needs_shared
+
 
 def test_a_copy_that_check_passes(cli, tmp_path):
     status, out, _ = cli("repair", GRAPHS / "new-attribute", tmp_path / "copy", "--tf", "2.4")
@@ -33,3 +35,27 @@ def test_a_saved_model_is_not_copied_without_its_variables(cli, tmp_path):
     in_place = tmp_path / "copy/saved_model.pb"
     assert cli("repair", in_place, in_place, "--tf", "2.4", "--force").status == 0
     assert cli("check", tmp_path / "copy", "--tf", "2.4").status == 0
+
+
+def test_a_refusal_offers_only_ways_out_that_work(cli, tmp_path):
+    err = cli("repair", GRAPHS / "grouped-conv", tmp_path / "copy", "--tf", "2.4").err
+    assert "will run on a GPU, give --leave kernel" in err
+    err = cli("repair", GRAPHS / "tf2", tmp_path / "copy", "--tf", "1.13").err
+    assert "give --loader session" in err and "--leave" not in err
+    out = cli("repair", GRAPHS / "tf2", tmp_path / "copy", "--tf", "1.13", "--loader", "session").out
+    assert "the session loader of TensorFlow 1.13" in out
+
+
+@needs_shared
+def test_a_fault_that_both_loaders_meet_is_listed_once(cli, tmp_path):
+    err = cli("repair", CORPUS / "sm-tfdf-custom-ops", tmp_path / "copy", "--tf", "2.4").err
+    assert err.count("op SimpleMLCreateModelResource is not registered") == 1
+    assert "Only the" not in err and "--leave custom-op" in err
+
+
+def test_keras_is_said_to_be_no_loader_of_a_newer_model(cli, tmp_path):
+    model, advice = DATA / "keras/keras2-saved-model", "open this model with tf.saved_model.load"
+    assert advice in cli("repair", model, tmp_path / "copy", "--tf", "2.4").err
+    assert advice in cli("check", tmp_path / "copy", "--tf", "2.4").err
+    assert advice not in cli("check", model, "--tf", "2.22").err
+    assert advice not in cli("check", GRAPHS / "newest", "--tf", "2.4").err

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfless import graph, ops
 from tfless.cli.graph import add_model_arguments, load_models, say_heading, say_lines
-from tfless.cli.output import FINDING, FINE, say, say_json
+from tfless.cli.output import FINDING, FINE, note, say, say_json
 from tfless.graph.release.loaders import chosen_loaders, loader_names
 from tfless.graph.release.problems import (
     FAILS_WHEN_RUN,
@@ -17,8 +17,11 @@ from tfless.graph.release.problems import (
     IGNORED,
     LOADERS,
     NEEDS_DEVICE,
+    SESSION,
     STOPS_LOADING,
     WRONG_RESULTS,
+    before,
+    every_release,
 )
 from tfless.graph.rewrite.repair_rules import needs_mending
 
@@ -68,7 +71,23 @@ def run(args: argparse.Namespace) -> int:
             say_heading(model)
             say_lines([*verdict.headline(), *verdict.details(None if args.all else _MOST_SITES), ""])
         say(COVERS)
+    if release is not None and args.loader != SESSION:
+        note_keras_loader(models[0], release)
     return FINE if is_fine else FINDING
+
+
+def note_keras_loader(model: graph.Model, release: str) -> None:
+    """Most people open a Keras 2 SavedModel with a third loader, which does not go by the graph."""
+    objects = model.meta_graph.object_graph_def.nodes
+    if not objects or not objects[0].user_object.identifier.startswith("_tf_keras"):
+        return
+    writer = ".".join((model.tensorflow_version or "").split(".")[:2])
+    if writer not in every_release() or release in before(writer):
+        note(
+            f"in {release}, open this model with tf.saved_model.load. keras.models.load_model goes by the "
+            "layers' configs, which an older Keras often rejects, and tfless neither checks nor changes. For "
+            'a Keras model there, build it with its own code and load_weights("FOLDER/variables/variables").'
+        )
 
 
 def problems_as_json(findings: Iterable[graph.Finding]) -> list[dict[str, Any]]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 
 from tfless.cli import options
-from tfless.cli.check import add_loader_argument, problems_as_json
+from tfless.cli.check import add_loader_argument, note_keras_loader, problems_as_json
 from tfless.cli.output import FINDING, FINE, note, say, say_json
 from tfless.errors import InvalidArgumentError
-from tfless.graph.release.problems import KINDS
+from tfless.graph.release.problems import KINDS, SESSION
 from tfless.graph.rewrite.repair import NotRepairableError, Repaired, repair
 from tfless.graph.saving import names_a_file
 from tfless.storage.location import Location
@@ -47,13 +47,18 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         say_json({"ok": True, "path": str(target), "release": model.release, "changes": _changes(model)})
         return FINE
+    reader = f"TensorFlow {model.release}"
+    if args.loader is not None:
+        reader = f"the {args.loader} loader of {reader}"
     if model.changes:
-        say(f"Wrote {target} for TensorFlow {model.release}, with these changes:")
+        say(f"Wrote {target} for {reader}, with these changes:")
         say("\n".join(f"  {change}" for change in model.changes))
     else:
-        say(f"Wrote {target} with no changes: TensorFlow {model.release} needs none.")
+        say(f"Wrote {target} with no changes: {reader} needs none.")
     if model.kind == "MetaGraph":
         note("a MetaGraph holds no values, so restore them from the checkpoint as before.")
+    if args.loader != SESSION:
+        note_keras_loader(model, model.release)
     return FINE
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tfless import ops
@@ -11,7 +11,7 @@ from tfless.formats.graphdef.file import GraphFile
 from tfless.graph.model import Model, load
 from tfless.graph.release.checker import find_problems_in
 from tfless.graph.release.loaders import chosen_loaders
-from tfless.graph.release.problems import KINDS, LOADERS, Finding, Site, since
+from tfless.graph.release.problems import KINDS, LOADERS, PYTHON, SESSION, Finding, Site, since
 from tfless.graph.rewrite.repair_rules import RULES, Rule, needs_mending, rules_for
 from tfless.graph.rewrite.repair_target import Bodies, Target
 from tfless.proto.schema import Message
@@ -22,6 +22,12 @@ from tfless.tensors.units import counted
 # Mending one problem can uncover another: an older op may lack an attribute, say. Real chains are shorter.
 _MOST_ROUNDS = 8
 _MOST_LISTED = 10
+_LOADER_USERS = {PYTHON: "tf.saved_model.load", SESSION: "Serving, C, Java or a session"}
+# The kinds of problem that depend on where the model runs.
+_HARMLESS_IF = {
+    "custom-op": "the op's library is loaded where the model will run",
+    "kernel": "the model will run on a GPU",
+}
 
 
 class Change(NamedTuple):
@@ -147,27 +153,44 @@ def _mend(
 def _refusal(
     remaining: list[Finding], release: str, loaders: tuple[str, ...], path: str | None
 ) -> NotRepairableError:
-    lines = list(dict.fromkeys(_described(finding, loaders) for finding in remaining))
+    # The loaders read different parts of a model, so one fault may be a finding for each.
+    faults: dict[tuple[str, str], list[Finding]] = {}
+    for finding in remaining:
+        faults.setdefault((finding.problem.kind, finding.problem.message), []).append(finding)
+    lines = [_described(findings, loaders) for findings in faults.values()]
     if len(lines) > _MOST_LISTED:
         lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED:,} more"]
-    advice = "To accept a kind of problem, give --leave KIND (in Python, leave=[KIND])."
-    unaffected = [name for name in loaders if all(name not in each.problem.loaders for each in remaining)]
-    if unaffected and loaders == LOADERS:
-        advice = (
-            f"If only one loader matters, give --loader {unaffected[0]} (loader={unaffected[0]!r}). {advice}"
-        )
     heading = f"it cannot be repaired for TensorFlow {release}. No rule mends:"
-    error = NotRepairableError("\n".join([heading, *lines, advice]), path=path)
+    error = NotRepairableError("\n".join([heading, *lines, *_ways_out(remaining, loaders)]), path=path)
     error.findings = remaining
     return error
 
 
-def _described(finding: Finding, loaders: tuple[str, ...]) -> str:
-    problem, sites = finding.problem, finding.sites
+def _described(findings: list[Finding], loaders: tuple[str, ...]) -> str:
+    problem = findings[0].problem
     text = f"  {problem.kind}: {problem.message}"
-    if problem.loaders != loaders:
-        text += f" Only the {problem.loaders[0]} loader has this."
-    if sites:
+    affected = _affected_loaders(findings, loaders)
+    if affected != loaders:
+        text += f" Only the {affected[0]} loader has this."
+    if sites := list(dict.fromkeys(site for finding in findings for site in finding.sites)):
         others = f" and {len(sites) - 1:,} more" if len(sites) > 1 else ""
         text += f" (node {sites[0]}{others})"
     return printable(text)
+
+
+def _ways_out(remaining: list[Finding], loaders: tuple[str, ...]) -> Iterator[str]:
+    if loaders == LOADERS and len(affected := _affected_loaders(remaining, loaders)) == 1:
+        (other,) = set(LOADERS).difference(affected)
+        yield f"If it is only for {_LOADER_USERS[other]}, give --loader {other} (loader={other!r})."
+    kinds = {finding.problem.kind for finding in remaining}
+    for kind, condition in _HARMLESS_IF.items():
+        if kind in kinds:
+            yield f"If {condition}, give --leave {kind} (leave=[{kind!r}])."
+    problems = [finding.problem for finding in remaining]
+    if packages := sorted({each.needs for each in problems if each.kind == "type-spec" and each.needs}):
+        yield f"If you import {' and '.join(packages)} before loading, give --leave type-spec."
+    yield "`tfless check` says which releases load the model as it is."
+
+
+def _affected_loaders(findings: list[Finding], loaders: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in loaders if any(name in finding.problem.loaders for finding in findings))
