@@ -13,7 +13,7 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tfless.cli.output import FAILED, note
 from tfless.errors import Error
@@ -36,6 +36,7 @@ COMMANDS = {
     "inspect-checkpoint": "the flags and output of TensorFlow's inspect_checkpoint",
     "completion": "print a shell completion script",
 }
+_EDITS = ("--use-ema", "--drop-optimizer", "--cast", "--rename", "--include", "--exclude")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,6 +48,21 @@ class _Parser(argparse.ArgumentParser):
         super().error(re.sub(secret, r"\1***", redact(message)))
 
 
+class _CommandParser(_Parser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        """Left to argparse, an unknown option gets the usage of `tfless`, and not of the command."""
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{_convert_hint(unknown)}")
+        return parsed, unknown
+
+
+def _convert_hint(unknown: list[str]) -> str:
+    """People expect the edits, such as --use-ema, wherever a command writes weights."""
+    edits = [flag for flag in _EDITS if flag in unknown]
+    return f"\n{edits[0]} belongs to `tfless convert`, so run that as a step of its own." if edits else ""
+
+
 def build_parser(only: Sequence[str] | None = None) -> argparse.ArgumentParser:
     """The parser, with the arguments of the commands in `only` (by default, of all)."""
     parser = _Parser(
@@ -55,7 +71,9 @@ def build_parser(only: Sequence[str] | None = None) -> argparse.ArgumentParser:
         epilog="Exit status: 0 fine; 1 a finding (damage, a difference, NaNs, an incompatibility); 2 failed.",
     )
     parser.add_argument("--version", action="version", version=f"tfless {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser
+    )
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
         if only is None or name in only:
