@@ -8,6 +8,7 @@ from graph.cases import FAULTS, FLOAT, GRAPHS, C, node, parsed
 from graph.judge import JUDGES
 
 from tfless import errors, graph, ops
+from tfless.graph.ports import PortIndex
 
 from support import CORPUS, needs_shared
 
@@ -161,3 +162,12 @@ def test_a_hub_modules_variables_are_checked(tmp_path):
     )
     shutil.copytree(GRAPHS / "tf1/variables", module / "variables")
     assert [problem.kind for problem in graph.check(module)].count("variable") == 6
+
+
+def test_an_input_is_judged_once_for_all_the_releases_that_agree(monkeypatch):
+    built = ops.Graph()
+    built.add("AddN", [built.placeholder("float32")] * 100)
+    asked, type_at = [], PortIndex.type_at
+    monkeypatch.setattr(PortIndex, "type_at", lambda *args: asked.append(args) or type_at(*args))
+    assert graph.check(built) == []
+    assert 100 <= len(asked) < 100 * len(ops.releases()) / 2

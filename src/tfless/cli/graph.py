@@ -12,8 +12,8 @@ from tfless import graph, locate
 from tfless.cli import options
 from tfless.cli.output import FINE, note, say, say_json, say_table
 from tfless.errors import Error, InvalidArgumentError, UnimplementedError, printable
+from tfless.graph.census import is_training_graph
 from tfless.graph.model import INIT_OP_SIGNATURE
-from tfless.graph.outputs import is_training_graph
 from tfless.tensors.file import Description
 
 _WIDTH = 100

@@ -8,6 +8,7 @@ from tfless.formats.checkpoint.bundle import Bundle
 from tfless.formats.checkpoint.files import at_prefix
 from tfless.formats.checkpoint.opening import open_checkpoint
 from tfless.formats.tensorflow import find_checkpoint
+from tfless.graph.census import count_ops
 from tfless.graph.model import Model
 from tfless.graph.release.loaders import FIRST_TO_LOAD_OBJECTS, top_level_loaders
 from tfless.graph.release.problems import (
@@ -26,7 +27,6 @@ from tfless.graph.release.variables import (
     expected_by_top_level,
     has_top_level_variables,
 )
-from tfless.graph.summary import count_ops
 from tfless.storage.location import Location
 from tfless.tensors.stored import StoredFile
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tfless import dtypes
 from tfless.graph.model import Model
-from tfless.graph.ports import type_name
+from tfless.graph.ports import PortIndex, type_name
 from tfless.graph.references import node_of
 from tfless.graph.release.loaders import FIRST_TO_INSTANTIATE, Depth, Reading, top_level_loaders
 from tfless.graph.release.problems import LOADERS, PYTHON, Findings, Problem, Site, before, since
@@ -36,13 +36,22 @@ class Complaint(NamedTuple):
 Complaints = Sequence[Complaint]
 
 
+class Pairing(NamedTuple):
+    """What one node gives and another takes, in the releases that agree on both."""
+
+    outputs: PortIndex | None  # None for a function's argument.
+    inputs: PortIndex
+    releases: list[str]
+
+
 class Wiring:
     def __init__(self, model: Model, found: Findings) -> None:
         self._model = model
         self._found = found
         # Interfaces repeat, so most connections have been judged before.
         self._wrong_count: Callable[[Interface, int], Complaints] = cache(_wrong_count)
-        self._wrong_type: Callable[[Origin, Interface, int], Complaints] = cache(_wrong_type)
+        self._wrong_type: Callable[[Origin, Interface, int], Complaints] = cache(self._judge_type)
+        self._pairings: Callable[[Interface | None, Interface], list[Pairing]] = cache(_pairings)
 
     def check(self, body: Body, function: Message | None, nodes: Sequence[Message], uses: list[Use]) -> None:
         self._body = body
@@ -135,6 +144,10 @@ class Wiring:
             port, _, index = output.partition(":")
         return (self._uses[source].interface, port, int(index)) if _is_index(index) else None
 
+    def _judge_type(self, origin: Origin, interface: Interface, slot: int) -> Complaints:
+        source = None if isinstance(origin, int) else origin[0]
+        return _wrong_type(origin, self._pairings(source, interface), slot)
+
     def _check_colocation(self, node: Message) -> None:
         groups = [group.decode(errors="replace") for group in node.attr["_class"].list.s]
         names = [group.removeprefix("loc:@") for group in groups if group.startswith("loc:@")]
@@ -218,22 +231,31 @@ def _wrong_count(interface: Interface, count: int) -> Complaints:
     ]
 
 
-def _wrong_type(origin: Origin, interface: Interface, slot: int) -> Complaints:
+def _pairings(source: Interface | None, user: Interface) -> list[Pairing]:
+    releases: dict[tuple[PortIndex | None, PortIndex], list[str]] = {}
+    for release, inputs in user.inputs.items():
+        if source is None:
+            releases.setdefault((None, inputs), []).append(release)
+        elif release in source.outputs:
+            releases.setdefault((source.outputs[release], inputs), []).append(release)
+    return [Pairing(outputs, inputs, names) for (outputs, inputs), names in releases.items()]
+
+
+def _wrong_type(origin: Origin, pairings: list[Pairing], slot: int) -> Complaints:
     complaints: dict[str, list[str]] = {}
-    for release, ports in interface.inputs.items():
+    for outputs, inputs, releases in pairings:
         if isinstance(origin, int):
             given: int | None = origin
         else:
-            source, port, index = origin
-            if release not in source.outputs:
-                continue
-            given = source.outputs[release].type_at(index, port)
-        wanted = ports.type_at(slot)
+            assert outputs is not None
+            _, port, index = origin
+            given = outputs.type_at(index, port)
+        wanted = inputs.type_at(slot)
         if given is None:
-            complaints.setdefault("is not an output that its node has.", []).append(release)
+            complaints.setdefault("is not an output that its node has.", []).extend(releases)
         elif wanted is not None and wanted not in (given, given - dtypes.REF_OFFSET):
             message = f"is {type_name(given)}, where {type_name(wanted)} is expected."
             if wanted == given + dtypes.REF_OFFSET:
                 message += " The op changes a variable; freezing a graph built for training leaves such ops."
-            complaints.setdefault(message, []).append(release)
+            complaints.setdefault(message, []).extend(releases)
     return [Complaint(message, releases) for message, releases in complaints.items()]
