@@ -61,6 +61,12 @@ for version, library in ((2, tf_keras), (3, keras)):
 model = compiled(keras, "Adam", use_ema=True)
 fit(model)
 model.save_weights("other.weights.h5")
+model = compiled(tf_keras, "Adam", use_ema=True)
+model.optimizer.build(model.trainable_variables)
+models.train(model, model.optimizer, "any")
+model.save("unscoped.h5")
+model.optimizer.finalize_variable_values(model.trainable_variables)
+answer["unscoped"] = sorted(value.tobytes() for value in model.get_weights())
 """
 
 LOAD = """
@@ -138,3 +144,8 @@ def test_a_mean_lasts_through_training(saved, loaded):
     """Its averages are the mean of the sources' averages."""
     kernels = [tfless.load(saved[0] / f"{name}.weights.h5")[KERNEL] for name in ("adam3-ema", "other")]
     np.testing.assert_allclose(loaded["mean"], np.mean(kernels, axis=0), atol=1e-3)
+
+
+def test_averages_of_an_optimizer_that_was_built_outside_fit(saved):
+    with tfless.edit(saved[0] / "unscoped.h5", use_ema=True, drop_optimizer=True) as view:
+        assert sorted(view[name].tobytes() for name in view) == saved[1]["unscoped"]

@@ -17,6 +17,7 @@ from tfless.tensors.roles import Roles
 
 AVERAGE = "average"
 _MOST_SLOT_WORDS = 3  # As in accumulated_delta_var.
+_MOST_SCOPES = 3  # Steps before a slot's own name.
 _MOST_TENSORS_A_WEIGHT = 5  # An average, an accumulated gradient and three slots.
 
 
@@ -67,6 +68,10 @@ class State:
             self._labels[key] = Label(("optimizer", *path.split("/")), path)
             optimizer, _, rest = path.removeprefix("training/").partition("/")
             readings = [rest.partition("/")[::2], rest.rpartition("/")[::-2]]
+            # Keras 2's optimizer has no scope if built outside `fit` or under a loss scale.
+            steps = path.split("/")
+            scopes = range(min(len(steps), _MOST_SCOPES + 1))
+            readings += [(steps[at], "/".join(steps[at + 1 :])) for at in scopes]
             found = [(slot, by_path[name]) for slot, name in readings if name in by_path]
             for words in range(1, _MOST_SLOT_WORDS + 1):
                 name, *slot_words = rest.rpartition("/")[2].rsplit("_", words)
@@ -74,7 +79,7 @@ class State:
                     found.append(("_".join(slot_words), flat[name]))
             if found and self._specs[key].shape == self._specs[found[0][1]].shape:
                 self._pair(key, *found[0], optimizer)
-            elif rest.startswith(f"{AVERAGE}/") or rest.endswith(f"_{AVERAGE}"):
+            elif AVERAGE in steps[: _MOST_SCOPES + 1] or rest.endswith(f"_{AVERAGE}"):
                 self._roles.others[key] = "ema"
 
     def add_numbered(self, folder: Folder, entry: Mapping[str, Any]) -> None:
@@ -188,6 +193,8 @@ class State:
             path, variable = self._labels[weight]
             if self._model.generation == 3:
                 name = f"{optimizer}/{variable.replace('/', '_')}_{slot}"
+            elif optimizer == slot:  # It had no scope.
+                name = f"{slot}/{variable}"
             else:
                 name = f"{optimizer}/{slot}/{variable}"
             # Keras 2's older optimizers put the slot last, and their checkpoints have that name too.
