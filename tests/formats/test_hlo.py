@@ -401,6 +401,13 @@ def test_stats_of_a_dump_folder(tmp_path, cli, times):
     assert list(tfless.stats(tmp_path, ["result0"])) == [f"{names[index]}/result0" for index in order]
 
 
+def test_stats_does_not_look_for_each_snapshot_again(tmp_path, monkeypatch):
+    for number in range(3):
+        (tmp_path / f"module_0.snapshot.{number}.pb").write_bytes((DUMPS / "snapshot.pb").read_bytes())
+    monkeypatch.delattr(tfless.locate, "find")
+    assert len(tfless.stats(tmp_path, ["result0"])) == 3
+
+
 def test_many_results_of_one_long_chain_cost_one_walk(monkeypatch):
     steps = [{"name": "p", "opcode": "parameter", "metadata": {"op_name": "x"}}]
     steps += [{"name": f"c{at}", "opcode": "copy", "operand_ids": [at]} for at in range(1, 1000)]

@@ -8,6 +8,8 @@ import pytest
 from tfless import graph, ops
 from tfless.graph.references import used_functions
 
+from support import DATA, run_python
+
 
 def calls(work, *arguments):
     with cProfile.Profile() as profile:
@@ -33,6 +35,13 @@ def test_a_node_with_many_inputs_is_not_read_again_for_each(job):
     job(joined_batch_norms(2))
     usual, large = (calls(job, joined_batch_norms(count)) for count in (100, 400))
     assert large < 4 * usual
+
+
+def test_copying_a_model_imports_no_array_library(tmp_path):
+    script = "import sys, tfless.graph; tfless.graph.load(sys.argv[1]).save(sys.argv[2]); print(*sys.modules)"
+    modules = run_python("-c", script, DATA / "graphs/tf2", tmp_path / "copy").stdout.split()
+    assert "tfless.formats.checkpoint.saved_model" in modules
+    assert "numpy" not in modules
 
 
 def test_functions_are_found_in_lists_in_one_another_and_in_private_attributes():

@@ -31,6 +31,7 @@ from tfless.tensors.file import TensorFile
 
 if TYPE_CHECKING:
     from tfless.tensors.checksums import PendingChecks, Progress
+    from tfless.tensors.stored import StoredFile
     from tfless.tensors.threads import Mapper
 
 
@@ -61,6 +62,7 @@ class Series(NamedTuple):
 
     models: Sequence[Found]
     is_ordered: bool  # False where the files have lost the evidence of their order.
+    open: Callable[[Found, Options], StoredFile]  # The format's own, so that none is recognised twice.
 
 
 def find_file(location: Location, recognise: Callable[[Source], bool]) -> Found | None:

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 
 from tfless.errors import DataLossError, Error, ResourceExhaustedError, TruncatedError
 from tfless.proto.schema import Message, message_class, parse
-from tfless.proto.wire import BYTES, FIXED32, FIXED64, VARINT, varint
+from tfless.proto.wire import BYTES, FIXED32, FIXED64, MAX_NESTING, VARINT, varint
 
 MAX_TEXT_BYTES = 1 << 30
-MAX_NESTING = 100  # Protobuf's limit for binary messages.
 
 _SPACE = rb"\s*+(?:\#[^\n]*+\s*+)*+"
 _STRING = rb""""(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'"""

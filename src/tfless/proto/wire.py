@@ -13,6 +13,7 @@ from tfless.storage.source import BytesSource, Source
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 MAX_VARINT_BYTES = 10
+MAX_NESTING = 100  # Protobuf's own limit, which we hold text to as well.
 _GLIMPSED_FIELDS = 20_000
 _GLIMPSED_BYTES = 256
 _UINT64 = (1 << 64) - 1

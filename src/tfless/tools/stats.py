@@ -165,7 +165,7 @@ def series_stats(
 
     is_empty = True
     for found in series.models:
-        with opened(found.location, options) as file:
+        with series.open(found, options) as file:
             assert isinstance(file, Program)
             named = {key: f"{found.main.name}/{key}" for key in (*file.arguments, *file.results)}
             report = file_stats(file, {key: name for key, name in named.items() if is_chosen(key, name)})

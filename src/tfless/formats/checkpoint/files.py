@@ -119,6 +119,17 @@ def base_name(files: CheckpointFiles) -> str:
     return re.sub(r"-\?{5}-of-\d{5}\Z", "", files.name)
 
 
+def old_suffixes(folder: Location, name: str) -> list[str]:
+    """The files of the checkpoint that is at this prefix now, V2 or V1, index first."""
+    files = v2_files(folder, name)
+    names = [f"{name}.index"] if files.tables[0].is_file() else []
+    names += files.data_file_names()
+    for other in in_folder(folder):
+        if base_name(other) == name and not other.is_v2:
+            names += [table.name for table in other.tables if table.is_file()]
+    return [found.removeprefix(name) for found in names]
+
+
 def _v1_shards(folder: Location, base: str, count: int) -> Iterator[Location]:
     return (folder / f"{base}-{number:05d}-of-{count:05d}" for number in range(count))
 

@@ -35,7 +35,7 @@ def open(found: Found, options: Options) -> StoredFile:
 
 
 def writer(target: Location, tensors: TensorFile, options: WriteOptions) -> Writer:
-    from tfless.formats.checkpoint.saved_model import SavedModelWriter
+    from tfless.formats.checkpoint.saved_model_writer import SavedModelWriter
     from tfless.formats.checkpoint.writer import CheckpointWriter
 
     if options.saved_model is None:

@@ -15,10 +15,9 @@ from tfless.formats.checkpoint.entry_writer import build_entries
 from tfless.formats.checkpoint.files import (
     V2_SUFFIX,
     at_prefix,
-    base_name,
     data_file_name,
     in_folder,
-    v2_files,
+    old_suffixes,
 )
 from tfless.formats.checkpoint.header import VERSION, to_key
 from tfless.formats.checkpoint.keys import GRAPH_KEY, VARIABLE_SUFFIX
@@ -158,17 +157,6 @@ class CheckpointWriter(BundleWriter):
                 )
         except DataLossError:
             return False
-
-
-def old_suffixes(folder: Location, name: str) -> list[str]:
-    """The files of the checkpoint that is at this prefix now, V2 or V1, index first."""
-    files = v2_files(folder, name)
-    names = [f"{name}.index"] if files.tables[0].is_file() else []
-    names += files.data_file_names()
-    for other in in_folder(folder):
-        if base_name(other) == name and not other.is_v2:
-            names += [table.name for table in other.tables if table.is_file()]
-    return [found.removeprefix(name) for found in names]
 
 
 def write_state_file(folder: Location, name: str) -> str | None:

@@ -11,8 +11,7 @@ from tfless.formats.graphdef.outline import Outline
 from tfless.formats.graphdef.sniff import Kind, sniff
 from tfless.proto.deferred import DeferredTensors
 from tfless.proto.schema import Message, message_class, parse
-from tfless.proto.text import MAX_NESTING, parse_text, require_text_size
-from tfless.proto.wire import Scanner
+from tfless.proto.wire import MAX_NESTING, Scanner
 from tfless.storage.location import Location
 from tfless.storage.source import Source
 
@@ -112,6 +111,8 @@ class _BareGraph:
 
 
 def _parse_text(source: Source, kind: Kind) -> GraphFile:
+    from tfless.proto.text import parse_text, require_text_size
+
     require_text_size(source.size)
     skipped: set[str] = set()
     message = parse_text("graph", kind, source.read(0, source.size), skipped=skipped)

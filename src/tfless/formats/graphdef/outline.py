@@ -12,8 +12,7 @@ from typing import Any
 from tfless.errors import ResourceExhaustedError
 from tfless.proto.deferred import Chunk, DeferredTensors, is_reference, key_of, reference
 from tfless.proto.schema import Message, parse
-from tfless.proto.text import MAX_NESTING
-from tfless.proto.wire import BYTES, Field, Scanner, bytes_header
+from tfless.proto.wire import BYTES, MAX_NESTING, Field, Scanner, bytes_header
 from tfless.storage.source import Source, Window, changed
 
 LARGE_FIELD_BYTES = 1 << 10

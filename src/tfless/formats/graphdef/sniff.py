@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from typing import Literal, NamedTuple
 
-from tfless.proto.text import first_field
 from tfless.proto.wire import BYTES, VARINT, Field, Scanner
 from tfless.storage.source import Source
 
@@ -50,6 +49,12 @@ def sniff(source: Source) -> Form | None:
         return Form("MetaGraphDef", False)
     if any(_is_meta_graph(scanner, meta) for meta in scanner.glimpse_of(whole, _META_GRAPHS)):
         return Form("SavedModel", False)
+    return _text_form(source)
+
+
+def _text_form(source: Source) -> Form | None:
+    from tfless.proto.text import first_field  # A binary file need not wait for its patterns to compile.
+
     first = first_field(source.head(_HEAD_BYTES))
     for kind, names in _TEXT_FIELDS.items():
         if first in names.split():

@@ -27,7 +27,8 @@ def find(location: Location) -> Found | None:
 def series(dumps: Sequence[Found]) -> Series:
     from tfless.formats.hlo.running_order import in_running_order
 
-    return in_running_order(dumps)
+    snapshots, is_ordered = in_running_order(dumps)
+    return Series(snapshots, is_ordered, open)
 
 
 def open(found: Found, options: Options) -> StoredFile:

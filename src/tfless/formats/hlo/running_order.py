@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tfless.formats.base import Found, Series
+from tfless.formats.base import Found
 from tfless.formats.choices import natural_order
 
 _SNAPSHOT = re.compile(r"(?s)(.*)\.(?:snapshot\.(-?\d+)|execution_(\d+)\.hlo_\w*snapshot)\.\w+")
@@ -25,8 +25,8 @@ class _Run(NamedTuple):
     found: Found
 
 
-def in_running_order(dumps: Sequence[Found]) -> Series:
-    """Dumps of a module alone hold no run, and are left out."""
+def in_running_order(dumps: Sequence[Found]) -> tuple[list[Found], bool]:
+    """The snapshots, and whether their order is known. Dumps of a module alone hold no run."""
     by_module: dict[str, list[_Run]] = defaultdict(list)
     for found in dumps:
         name = found.main.name
@@ -43,8 +43,8 @@ def in_running_order(dumps: Sequence[Found]) -> Series:
     # Most tools copy in the order of the names, which hides how two modules that repeat took turns.
     may_be_copy = by_time == by_name and sum(len(runs) > 1 for runs in modules) > 1
     if has_times and not may_be_copy:
-        return Series([run.found for run in by_time], is_ordered=True)
-    return Series([run.found for run in by_name], is_ordered=len(modules) < 2)
+        return [run.found for run in by_time], True
+    return [run.found for run in by_name], len(modules) < 2
 
 
 def _by_number(runs: list[_Run]) -> list[_Run]:
