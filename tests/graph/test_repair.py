@@ -9,7 +9,7 @@ import pytest
 from graph import cases
 from graph.cases import FAULTS, FLOAT, GRAPHS, C, const, node, parsed
 
-from tfless import errors, graph
+from tfless import errors, graph, ops
 from tfless.graph.release.problems import KINDS
 from tfless.graph.rewrite.repair_rules import RULES, needs_mending
 
@@ -197,6 +197,22 @@ def test_random_damage_gives_only_our_errors(base, tmp_path):
         target.write_bytes(damaged if trial % 5 else data[: rng.randrange(len(data))])
         with contextlib.suppress(errors.Error):
             graph.repair(target, "2.22" if base == "keras2-slots" else "1.15")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "dtype", "is_mended"),
+    [(1, "int32", True), (3, "int64", True), (2, "int32", False), (1, "uint32", False)],
+)
+def test_a_random_op_gets_its_seed_only_if_it_would_draw_the_same(algorithm, dtype, is_mended):
+    built = ops.Graph()
+    key, counter = built.add("StatelessRandomGetKeyCounter", built.constant([1, 2], "int32", name="seed"))
+    low, high = built.constant(0, dtype), built.constant(9, dtype)
+    built.add("StatelessRandomUniformIntV2", [2], key, counter, algorithm, low, high, name="drawn")
+    message = built.as_graph_def()
+    assert [problem.repairable for problem in graph.check(message, "2.4")] == [is_mended]
+    if is_mended:
+        (drawn,) = [each for each in graph.repair(message, "2.4").nodes if each.name == "drawn"]
+        assert (drawn.op, drawn.inputs[1:]) == ("StatelessRandomUniformInt", ["seed", low.name, high.name])
 
 
 def test_the_manual_has_every_kind():
