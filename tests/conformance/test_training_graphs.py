@@ -118,3 +118,29 @@ def test_the_command_shows_what_an_input_is_unless_fed(runs, cli, tmp_path):
         assert line in cli("freeze", runs[0] / name, tmp_path / f"{name}.pb", "--outputs", "y").out
     command = "freeze", runs[0] / "dropout", tmp_path / "random.pb", "--outputs", "y"
     assert (cli(*command).status, cli(*command, "--as-trained").status) == (2, 0)
+
+
+ESTIMATORS = """
+import tensorflow as tf
+
+layers, v1 = tf.keras.layers, tf.compat.v1
+for name, arguments in ("BatchNormalization", []), ("Dropout", [0.5]), ("LayerNormalization", []):
+    def model(features, mode):
+        layer = getattr(layers, name)(*arguments)
+        y = tf.identity(layer(layers.Conv2D(2, 1)(features), training=mode == "train"), "y")
+        loss = tf.reduce_mean(y * y)
+        with tf.control_dependencies(layer.updates):
+            step = v1.train.GradientDescentOptimizer(0.01).minimize(loss, v1.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+
+    estimator = tf.estimator.Estimator(model, f"{given}/{name}")
+    estimator.train(lambda: tf.data.Dataset.from_tensors(tf.ones([2, 2, 2, 2])))
+"""
+
+
+def test_keras_layers_in_an_estimator_of_tensorflow_2(tmp_path):
+    ask_judge("TF213", ESTIMATORS, str(tmp_path))
+    for name in ("BatchNormalization", "Dropout"):
+        with pytest.raises(errors.InvalidArgumentError, match="in training mode"):
+            graph.freeze(tmp_path / name, "y")
+    assert graph.freeze(tmp_path / "LayerNormalization", "y").outputs == {"y": "y:0"}

@@ -132,7 +132,7 @@ def _freeze(
     # A SavedModel or a signature is what its author chose to serve.
     if variables and model.file.kind != "SavedModel" and ends.signature is None and not as_trained:
         all_nodes = {node.name for node in model.meta_graph.graph_def.node}
-        require_inference(body, [variable.name for variable in variables], all_nodes)
+        require_inference(body, {variable.name for variable in variables}, all_nodes)
     require_loadable(split(graph, deferred).size)
     if ends.signature is None:
         ends = ends._replace(inputs=find_inputs(body, roots))

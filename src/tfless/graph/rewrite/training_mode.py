@@ -8,28 +8,37 @@ complaint, and does not give the model's predictions.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Set
 
 from tfless.errors import InvalidArgumentError
 from tfless.graph.references import data_inputs, node_of, output_index
+from tfless.graph.release.kernels import BATCH_NORMS
 from tfless.graph.rewrite.body import Body
 from tfless.graph.rewrite.scalars import scalar_of
 from tfless.proto.schema import Message
 
 _SWITCHES = ("Switch", "RefSwitch")
+_CONDITION = 1  # Its place among a Switch's inputs.
+_MEAN = 3  # Its place among a fused batch norm's.
 _PASS_ON = ("Identity", "Cast", "Squeeze", "Enter")
 # TensorFlow draws dropout's mask as `random >= rate`, and before 1.14 as `floor(keep_prob + random)`.
 _MASKS = ("GreaterEqual", "Floor")
 _ARITHMETIC = ("Add", "AddV2", "Sub", "Mul")
 _MOST_MASK_NODES = 32  # A real mask is made from about ten.
+_BATCH_STATISTICS = "the batch norm {!r} uses each batch's statistics"
 
 
-def require_inference(body: Body, variables: Collection[str], all_nodes: Collection[str]) -> None:
+def require_inference(body: Body, variables: Set[str], all_nodes: Set[str]) -> None:
     """`body` is whole, with constants in place of `variables`. `all_nodes` are the source's names."""
-    faults = list(_batch_norm_faults(body, variables, all_nodes))
-    if masks := [node.name for node in body.nodes.values() if _is_fixed_mask(body, node)]:
-        optional = _optional_nodes(body)
-        faults += [f"the dropout {name!r} is always on" for name in masks if name not in optional]
+    suspects = {}
+    for name, node in body.nodes.items():
+        if _is_fixed_mask(body, node):
+            suspects[name] = f"the dropout {name!r} is always on"
+        elif _is_training_norm(body, node, variables):
+            suspects[name] = _BATCH_STATISTICS.format(name)
+    optional = _optional_nodes(body) if suspects else set()
+    faults = [fault for name, fault in suspects.items() if name not in optional]
+    faults += map(_BATCH_STATISTICS.format, _norms_without_mean(variables, all_nodes))
     if not faults:
         return
     others = f", and there are {len(faults) - 1:,} more like it" if len(faults) > 1 else ""
@@ -49,16 +58,21 @@ def require_inference(body: Body, variables: Collection[str], all_nodes: Collect
     )
 
 
-def _batch_norm_faults(body: Body, variables: Collection[str], all_nodes: Collection[str]) -> Iterator[str]:
-    """A norm whose scale or offset the outputs use, though nothing makes them use its moving mean."""
-    scopes = dict.fromkeys(
-        name.rpartition("/")[0] for name in variables if name.endswith(("/gamma", "/beta"))
-    )
-    used = set(variables)
-    for scope in scopes:
+def _norms_without_mean(variables: Set[str], all_nodes: Set[str]) -> Iterator[str]:
+    """The scopes whose scale or offset the outputs use, though they do not use the moving mean."""
+    scopes = {name.rpartition("/")[0] for name in variables if name.endswith(("/gamma", "/beta"))}
+    for scope in sorted(scopes):
         mean = f"{scope}/moving_mean"
-        if mean in all_nodes and mean not in used:
-            yield f"the batch norm {scope!r} uses each batch's statistics"
+        if mean in all_nodes and mean not in variables:
+            yield scope
+
+
+def _is_training_norm(body: Body, node: Message, variables: Set[str]) -> bool:
+    """From 2.2 on, the fused op takes the moving mean in training too. For a layer norm it takes none."""
+    if node.op not in BATCH_NORMS or ("is_training" in node.attr and not node.attr["is_training"].b):
+        return False
+    mean = _origin(body, node, _MEAN)
+    return mean is not None and mean.name in variables
 
 
 def _is_fixed_mask(body: Body, node: Message) -> bool:
@@ -104,7 +118,7 @@ def _optional_nodes(body: Body) -> set[str]:
 
 
 def _is_always_taken(body: Body, switch: Message, branch: int) -> bool:
-    condition = _condition(body, switch)
+    condition = _origin(body, switch, _CONDITION)
     return condition is not None and (condition.op == "LoopCond" or _truth(condition) == bool(branch))
 
 
@@ -114,15 +128,15 @@ def _joins_branches(body: Body, node: Message) -> bool:
     return is_merge and not any(body.nodes[node_of(name)].op.endswith("Enter") for name in node.input)
 
 
-def _saved_flags(body: Body, variables: Collection[str]) -> list[str]:
+def _saved_flags(body: Body, variables: Set[str]) -> list[str]:
     """The variables that choose a branch and are True, such as TFLearn's `is_training`."""
-    conditions = [_condition(body, node) for node in body.nodes.values() if node.op in _SWITCHES]
+    conditions = [_origin(body, node, _CONDITION) for node in body.nodes.values() if node.op in _SWITCHES]
     return [each.name for each in conditions if each is not None and _truth(each) and each.name in variables]
 
 
-def _condition(body: Body, switch: Message) -> Message | None:
-    """The node that makes a Switch's choice. None if the graph is damaged."""
-    inputs = data_inputs(switch)[1:]
+def _origin(body: Body, user: Message, position: int) -> Message | None:
+    """The node that makes one of another's inputs. None if the graph is damaged."""
+    inputs = data_inputs(user)[position:]
     for _ in body.nodes:
         if not inputs:
             break
