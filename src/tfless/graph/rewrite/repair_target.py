@@ -34,6 +34,10 @@ class EditedBody(Lookup):
     def builder(self) -> Builder:
         return Builder(self.model.meta_graph.graph_def if self.function is None else self.function)
 
+    def users(self, name: str) -> list[Message]:
+        """The nodes that have had one of this node's outputs as an input, once each."""
+        return list({node.name: node for node, _ in self._inputs_from(name)}.values())
+
     def uses(self, name: str) -> list[str]:
         """Each reference to one of a node's outputs: in nodes, a function's results, or signatures."""
         return [reference for _, reference in self._inputs_from(name)] + self.results(name)
