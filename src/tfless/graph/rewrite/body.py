@@ -114,5 +114,8 @@ def identity(name: str, source: str, dtype: DType) -> Message:
 
 
 def constant(name: str, tensor: Message) -> Message:
-    """A Const node of a TensorProto."""
-    return make_node(name, [], "Const", value=tensor, dtype=tensor.dtype)
+    """A Const node of a TensorProto. Binding a call would copy the values several times."""
+    node: Message = ops.NodeDef(name=name, op="Const")
+    node.attr["dtype"].type = tensor.dtype
+    node.attr["value"].tensor.CopyFrom(tensor)
+    return node
