@@ -12,9 +12,12 @@ from tfless.dtypes import STRING
 from tfless.tensors.checksums import PendingChecks, Progress
 from tfless.tensors.file import Part, TensorFile
 from tfless.tensors.pieces import Array, Region, Shape
-from tfless.tensors.threads import Mapper, stream
+from tfless.tensors.threads import Mapper, stream, thread_count
 
 Result = TypeVar("Result")
+
+# Each part of a transposed tensor takes a pass over all of its stored rows, so there should be few.
+_TRANSPOSED_BYTES = 32 << 20  # For a part on each thread.
 
 
 class Batch(NamedTuple):
@@ -45,7 +48,10 @@ def plan_batches(files: Sequence[TensorFile], names: Collection[str]) -> list[Ba
             batches.append(Batch(parts, total))
             parts, load, total = [], 0, 0
         if count > most and shape and dtype.size and all(file.is_splittable(name) for file in files):
-            for region in cut(shape, most):
+            step = most
+            if any(file.is_transposed(name) for file in files):
+                step = max(most, _TRANSPOSED_BYTES // dtype.size // thread_count(files[0].tuning.threads))
+            for region in cut(shape, step):
                 batches.append(Batch([(name, region)], math.prod(map(len, region)) * dtype.size))
         else:
             parts.append((name, None))

@@ -44,6 +44,7 @@ class Derived(NamedTuple):
     inputs: Sequence[Input]
     compute: Callable[..., Array] | Bulk | None = None
     regions: Callable[[Region], Sequence[Region | None]] | None = None
+    transposes: bool = False
 
     @property
     def is_elementwise(self) -> bool:
@@ -85,6 +86,10 @@ class DerivedFile(TensorFile):
         if tensor.regions is None and not tensor.is_elementwise:
             return False
         return all(source.file.is_splittable(source.name) for source in tensor.inputs)
+
+    def is_transposed(self, name: str) -> bool:
+        tensor = self.tensors[name]
+        return tensor.transposes or any(source.file.is_transposed(source.name) for source in tensor.inputs)
 
     def origin(self, name: str) -> str:
         source = self.laid_out_as(name)

@@ -241,6 +241,10 @@ class TensorFile(Mapping[str, "Array"]):
         """Whether reading a region costs in proportion to the region, and not to the tensor."""
         return True
 
+    def is_transposed(self, name: str) -> bool:
+        """Whether a run of its rows is a narrow strip of every stored row, which takes a read for each."""
+        return False
+
     # Hooks for what only a format knows.
 
     @property
