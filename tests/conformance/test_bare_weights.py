@@ -16,7 +16,7 @@ OPTIMIZERS = {
     "adafactor": ("Adafactor", {}),
 }
 # Without averages, these have the tensors of another optimizer with them.
-LOOK_AVERAGED = {"momentum2", "momentum3", "rmsprop2", "sgd2", "adafactor2", "adafactor3"}
+LOOK_AVERAGED = {"momentum3", "adafactor2", "adafactor3"}
 KERNEL = "layers/dense/vars/0"
 
 BUILD = """

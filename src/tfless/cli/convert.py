@@ -41,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs=2,
         metavar=("PATTERN", "KIND"),
         help="say what the weights whose names match are: dense, embedding, conv, conv_transpose, depthwise "
-        "or plain; repeatable",
+        "or plain; or, for a .weights.h5, which Keras models are sequential; repeatable",
     )
     edits.add_argument(
         "--forget-bias",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from importlib import import_module
@@ -20,7 +21,7 @@ from tfless.tensors.units import some
 from tfless.tools import new_values, training_state
 from tfless.tools.cast import BulkCast, cast_target
 from tfless.tools.edited import Draft, Edited
-from tfless.tools.naming import Naming, Patterns, Renames, lost_by_key, renamed, select
+from tfless.tools.naming import Naming, Patterns, Renames, compile_patterns, lost_by_key, renamed, select
 from tfless.tools.new_values import Transforms
 
 
@@ -64,6 +65,7 @@ def edit(
             Each may be called twice.
         layout: "torch" or "flax": the weights alone, with that framework's names and axes.
         kinds: For `layout`, what the weights that match each pattern are, where the file does not say.
+            Without it, "sequential" marks the Keras models that are sequential or functional.
         forget_bias: For `layout`, that of TF1's LSTM cells, where no graph records it.
         rename: Regular expressions and their replacements, applied in turn as by `re.sub`; or a function.
         add: More tensors: a dict, a file, or a list of those.
@@ -72,8 +74,7 @@ def edit(
     ema_names = _ema_names(ema_name, use_ema)
     if resize and replace is None:
         raise InvalidArgumentError("--resize (resize=True) applies only with --values-from (replace=).")
-    if kinds and layout is None:
-        raise InvalidArgumentError("--kind (kinds=) applies only with --layout (layout=).")
+    sequential = _sequential(kinds) if kinds and layout is None else []
     if forget_bias is not None and layout is None:
         raise InvalidArgumentError("--forget-bias (forget_bias=) applies only with --layout (layout=).")
     target = None if cast is None else cast_target(cast)
@@ -87,6 +88,7 @@ def edit(
 
     try:
         draft = _filtered(as_file(source), names, include, exclude)
+        draft.sequential = sequential
         _end_training(draft, use_ema, ema_names, drop_optimizer)
         if replace is not None:
             values = as_file(replace)
@@ -127,6 +129,14 @@ def _ema_names(given: str | Iterable[str] | None, use_ema: bool) -> list[str]:
     if names and not use_ema:
         raise InvalidArgumentError("--ema-name (ema_name=) applies only with --use-ema (use_ema=True).")
     return names
+
+
+def _sequential(kinds: Mapping[str, str]) -> list[re.Pattern[str]]:
+    if not isinstance(kinds, Mapping) or any(kind != "sequential" for kind in kinds.values()):
+        raise InvalidArgumentError(
+            "--kind (kinds=) applies only with --layout (layout=), but for the kind 'sequential'."
+        )
+    return compile_patterns(list(kinds))
 
 
 def _listed(given: api.Openable | list[api.Openable] | None) -> list[api.Openable]:

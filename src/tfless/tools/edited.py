@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ class Draft:
     restores_by_key: bool = False  # Whether the names only served to find the tensors.
     needed_to_restore: dict[str, Derived] = field(default_factory=dict)  # Dropped from exports only.
     used_averages: dict[str, str] = field(default_factory=dict)  # Swapped in and dropped; and their weights.
+    sequential: Sequence[re.Pattern[str]] = ()  # For the names of Keras models that are not subclassed.
     opened: list[TensorFile] = field(default_factory=list)  # To close with the view.
     before_layout: Draft | None = None  # If there is one, `source` was computed from it.
 
@@ -72,6 +74,12 @@ class Edited(DerivedFile):
             tensors[name] = Derived(source.spec(name), (), partial(self._indexes.array, name))
         super().__init__(source.path, tensors)
         self.metadata = source.metadata
+        # For the writer of Keras files.
+        self.has_new_values: bool = bool(draft.rewritten)
+        self.sequential: Sequence[re.Pattern[str]] = draft.sequential
+        if isinstance(source, Edited):
+            self.has_new_values |= source.has_new_values
+            self.sequential = [*source.sequential, *draft.sequential]
 
     @property
     def index_names(self) -> Collection[str]:

@@ -230,3 +230,29 @@ def test_like_layers_whose_order_is_known_are_copied(tmp_path, scope, others):
     write_like_layers(tmp_path / "old.weights.h5", scope, others)
     tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5")
     assert tfless.diff(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5").same
+
+
+@pytest.mark.parametrize("others", [{}, {"metrics/mean/vars/0": 0.0}])
+def test_the_user_can_say_that_a_model_is_sequential(tmp_path, others):
+    old, new = tmp_path / "old.weights.h5", tmp_path / "new.weights.h5"
+    write_like_layers(old, "layers/block/ffn/layers", others)
+    with pytest.raises(errors.InvalidArgumentError, match=r"--kind \. sequential"):
+        tfless.convert(old, new, kinds={"decoder": "sequential"})
+    tfless.convert(old, new, kinds={"ffn": "sequential"})
+    assert tfless.load(new)["layers/block/ffn/layers/dense_1/vars/0"][0, 0] == 9
+
+
+def test_a_model_that_is_shown_to_be_subclassed_cannot_be_called_sequential(tmp_path):
+    write_like_layers(tmp_path / "old.weights.h5", "layers/encoder/layers", {"metrics/mean/vars/0": 0.0})
+    with pytest.raises(errors.InvalidArgumentError, match="is a subclassed model") as caught:
+        tfless.convert(tmp_path / "old.weights.h5", tmp_path / "new.weights.h5", kinds={".": "sequential"})
+    assert "--kind" not in str(caught.value)
+
+
+def test_new_values_keep_a_bare_files_paths(tmp_path):
+    old, new = tmp_path / "old.weights.h5", tmp_path / "new.weights.h5"
+    write_like_layers(old, others={"layers/attention/_query_dense/vars/0": [1.0]})
+    with tfless.edit(old, replace={"layers/dense/vars/0": np.ones((3, 3))}) as view:
+        saved = tfless.save(new, tfless.edit(view))
+    assert layout(new) == layout(old) and tfless.load(new)["layers/dense/vars/0"].all()
+    assert any("for the Keras that saved it" in note for note in saved.notes)

@@ -33,6 +33,9 @@ class Node:
     untrained: set[str] = field(default_factory=set)  # Those of them that are known not to be trained.
     children: list[Node] = field(default_factory=list)
     is_ordered: bool = True  # Whether `children` are in the model's order.
+    lists_frozen_last: bool = False  # Its children are as an .h5 stores them: the trainable ones first.
+    is_partly_frozen: bool = False  # Its batch norms show that this has changed their order.
+    may_be_graph: bool = False  # Its `doubt` is void if it is sequential or functional.
     doubt: str = ""  # Why Keras 3 cannot be given its weights; it follows the layer's name.
     order_doubt: str = ""  # The same, for a file that matches weights by position alone.
 

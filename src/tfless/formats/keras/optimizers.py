@@ -108,7 +108,7 @@ class State:
             self._roles.possible_averages.update(keys[1:] if self._model.generation == 3 else keys)
             return
         weights = Counter(self._shapes(self._model.root.all_keys()))
-        if _may_start_with_averages(state, weights, _fewest_slots(name)):
+        if _may_start_with_averages(state, weights, _fewest_slots(name, self._model.generation)):
             self._roles.possible_averages.update(keys)
 
     def _add_slots(self, keys: list[str], kind: str, config: Mapping[str, Any]) -> None:
@@ -203,13 +203,13 @@ class State:
             self._labels[key] = Label(("optimizer", *path, slot), name)
 
 
-def _fewest_slots(name: str) -> int:
-    """For each weight, in an optimizer that has its class's default name. Plain SGD has none."""
+def _fewest_slots(name: str, generation: int) -> int:
+    """For each weight, by the optimizer's default name. Keras 3's plain SGD has none; Keras 2's has one."""
     spelled = classes.without_counter(name)[0].replace("_", "").lower()  # Keras 3 may write rm_sprop.
     for kind, rounds in _ROUNDS.items():
         if kind != "SGD" and kind.lower() == spelled:
             return len(rounds[0].names)
-    return 0
+    return 1 if generation == 2 else 0
 
 
 def _may_start_with_averages(state: list[Shape], weights: Counter[Shape], fewest_slots: int) -> bool:

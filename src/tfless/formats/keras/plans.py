@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from tfless.errors import InvalidArgumentError
@@ -14,17 +15,23 @@ from tfless.tensors.units import some
 
 _ATTRIBUTE_BYTES = 60_000  # HDF5 holds under 64 KiB in one.
 _NAMELESS = "model"
+_SAY_SEQUENTIAL = (
+    "A Sequential or functional model has one order in both releases. If that is what each is, add "
+    "--kind . sequential (kinds={'.': 'sequential'}); a narrower pattern than . picks among the names above."
+)
 _BARE = (
-    "To move such a model from Keras 2, load the weights there, and convert the SavedModel that model.save "
-    "writes. A sequential or functional model has one order in both releases. For that, or to stay with the "
-    "Keras that saved the file, keep every path as it is: convert to a .safetensors file, with any edits, "
-    "and convert that to a .weights.h5."
+    "For a subclassed model, load the weights in Keras 2, and convert the SavedModel that model.save writes."
 )
 _RESAVE = "Load the model with the Keras that saved it, and save it whole, as a SavedModel or .keras file."
 
+Patterns = Sequence[re.Pattern[str]]
 
-def numbered_plan(model: Model) -> Plan:
-    """For `.weights.h5`, where a layer's path comes from its class."""
+
+def numbered_plan(model: Model, sequential: Patterns) -> Plan:
+    """For `.weights.h5`, where a layer's path comes from its class.
+
+    The user has said that the models whose names match `sequential` are not subclassed.
+    """
     root = model.root
     lacks_classes = not root.kind and any(it.step is None and it.all_keys() for it in root.children)
     if lacks_classes and model.generation > 1:  # Keras 1's weights would be no better off in a .h5.
@@ -36,12 +43,14 @@ def numbered_plan(model: Model) -> Plan:
         )
     plan = Plan(groups={VARIABLES})
     doubts: list[tuple[str, str]] = []
+    may_be_graph = False
     placed: set[str] = set()
     pending = [(root, "", root.name or _NAMELESS)]
     while pending:
         node, path, title = pending.pop()
-        if node.doubt:
+        if _is_in_doubt(node, title, sequential):
             doubts.append((title, node.doubt))
+            may_be_graph |= node.may_be_graph
             continue
         plan.groups.add(path + VARIABLES)
         if node is root or (node.name and node.name != node.step):  # A name also shows Keras 3's order.
@@ -66,18 +75,30 @@ def numbered_plan(model: Model) -> Plan:
         advice = "Load the model in Keras 2, which converts Keras 1's weights, and save it again."
     elif not root.kind:
         advice = _BARE
+    elif _doubts_of_position(root):
+        advice = "Load the model in Keras 2, and convert the SavedModel that model.save writes."
     else:
         advice = (
             "Convert the model's SavedModel; or write a .h5 file, which load_weights matches by position."
         )
-    _refuse(doubts, "in a .weights.h5 file", advice)
+    _refuse(doubts, "in a .weights.h5 file", f"{_SAY_SEQUENTIAL}\n{advice}" if may_be_graph else advice)
     return plan
 
 
-def require_keras_3_order(model: Model) -> None:
+def require_keras_3_order(model: Model, sequential: Patterns) -> None:
     """For a file that is copied as Keras 3's, though it may not show that it is."""
-    doubts = [(node.name or _NAMELESS, node.doubt) for node in model.root.walk() if node.doubt]
-    _refuse(doubts, "in a .weights.h5 file", f"The source does not show which Keras saved it. {_BARE}")
+    nodes = [it for it in model.root.walk() if _is_in_doubt(it, it.name or _NAMELESS, sequential)]
+    advice = [
+        "The source does not show which Keras saved it.",
+        *([_SAY_SEQUENTIAL] if any(it.may_be_graph for it in nodes) else []),
+        _BARE,
+        "To stay with the Keras that saved it, convert to a .safetensors file, and that to a .weights.h5.",
+    ]
+    _refuse([(it.name or _NAMELESS, it.doubt) for it in nodes], "in a .weights.h5 file", "\n".join(advice))
+
+
+def _is_in_doubt(node: Node, title: str, sequential: Patterns) -> bool:
+    return bool(node.doubt) and not (node.may_be_graph and any(it.search(title) for it in sequential))
 
 
 def _as_visited(children: list[Node]) -> list[Node]:
@@ -91,16 +112,11 @@ def named_plan(model: Model) -> Plan:
     """For `.h5`, where layers and weights are matched by position, each layer's trainable weights first."""
     root = model.root
     layers = [child for child in root.children if child.all_keys()]
-    doubts = [
-        (layer.name, "has no recorded place in the model's order") for layer in layers if not root.is_ordered
-    ]
-    for layer in layers if root.is_ordered else ():
-        for node in layer.walk():
-            if node.order_doubt or (node.doubt and node.kind and not node.is_model):
-                doubts.append((layer.name, node.order_doubt or node.doubt))
-            elif not node.is_ordered:
-                doubts.append((layer.name, "holds layers whose order the source does not record"))
-    _refuse(doubts, "in a .h5 file", _RESAVE)
+    has_paths = root.kind and all(
+        it.step is not None and not it.doubt for it in root.children if it.all_keys()
+    )
+    advice = "Write a .weights.h5 file, which finds each layer by its path." if has_paths else _RESAVE
+    _refuse(_doubts_of_position(root), "in a .h5 file", advice)
     plan = Plan()
     labels = model.labels()
     groups = _unique(layer.name.replace("/", "_") for layer in layers)
@@ -123,6 +139,20 @@ def named_plan(model: Model) -> Plan:
         "backend": Attribute("fixed", (), [b"tensorflow"]),
     }
     return plan
+
+
+def _doubts_of_position(root: Node) -> list[tuple[str, str]]:
+    layers = [child for child in root.children if child.all_keys()]
+    doubts = [
+        (layer.name, "has no recorded place in the model's order") for layer in layers if not root.is_ordered
+    ]
+    for layer in layers if root.is_ordered else ():
+        for node in layer.walk():
+            if node.order_doubt or (node.doubt and node.kind and not node.is_model):
+                doubts.append((layer.name, node.order_doubt or node.doubt))
+            elif not node.is_ordered:
+                doubts.append((layer.name, "holds layers whose order the source does not record"))
+    return doubts
 
 
 def _unique(names: Iterable[str]) -> list[str]:

@@ -41,7 +41,7 @@ def shows_keras_3(root: Folder, optimizers: Iterable[Folder], specs: Mapping[str
 def doubt_keras_2(root: Node, folder: Folder, specs: Mapping[str, Spec]) -> None:
     doubt_like_layers(root, specs)
     if not root.is_ordered and folder.members.keys() - {"layers"}:
-        root.doubt = _SUBCLASSED
+        root.doubt, root.may_be_graph = _SUBCLASSED, False
 
 
 def doubt_like_layers(root: Node, specs: Mapping[str, Spec]) -> None:
@@ -52,6 +52,7 @@ def doubt_like_layers(root: Node, specs: Mapping[str, Spec]) -> None:
             continue
         if like := _like_layers(model, specs):
             is_certain = model.kind or "/" in (model.step or "")  # A step in a list shows a class.
+            model.may_be_graph = not is_certain
             model.doubt = (
                 f"{'is' if is_certain else 'may be'} a subclassed model, in which Keras 3 could take Keras "
                 f"2's like layers for one another: {some(like, _LISTED)}"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import zipfile
-from collections.abc import Collection
-from typing import BinaryIO
+from collections.abc import Collection, Sequence
+from typing import BinaryIO, Protocol, runtime_checkable
 
 from tfless.dtypes import DType
 from tfless.errors import InvalidArgumentError
@@ -23,6 +23,14 @@ from tfless.tensors.file import TensorFile
 from tfless.tensors.units import counted, some
 
 _NUMBERED_KEY = re.compile(rf"(?:[^/\\]+/)*{VARIABLES}/[^/\\]+")
+
+
+@runtime_checkable
+class Edit(Protocol):
+    """What an edited view knows of the user's aim."""
+
+    has_new_values: bool
+    sequential: Sequence[re.Pattern[str]]  # For the names of models that are not subclassed.
 
 
 class KerasWriter(FileWriter):
@@ -99,12 +107,21 @@ class KerasWriter(FileWriter):
         is_renamed = any(self._names.get(name) != name for name in tensors)
         if are_paths and (is_renamed or not is_keras):
             return writing.Plan({name: name for name in tensors}, {VARIABLES})
+        sequential = tensors.sequential if isinstance(tensors, Edit) else ()
         if isinstance(original, KerasFile):
             meaning = original.meaning
-            if meaning.layout == "numbered" and meaning.model.generation == 3:
-                plans.require_keras_3_order(meaning.model)
+            is_bare = meaning.layout == "numbered" and original.package is None
+            if is_bare and isinstance(tensors, Edit) and tensors.has_new_values and not sequential:
+                if meaning.model.generation == 2 or any(it.doubt for it in meaning.model.root.walk()):
+                    self._notes.append(
+                        "The copy has the source's paths, for the Keras that saved it. To move it from "
+                        "Keras 2 to Keras 3, convert it again with no new values."
+                    )
                 return self._copy(original, is_whole=False)
-        return self._in_names(plans.numbered_plan(self._model()), needs_all=False)
+            if meaning.layout == "numbered" and meaning.model.generation == 3:
+                plans.require_keras_3_order(meaning.model, sequential)
+                return self._copy(original, is_whole=False)
+        return self._in_names(plans.numbered_plan(self._model(), sequential), needs_all=False)
 
     def _plan_named(self) -> writing.Plan:
         self.title = "Keras HDF5 file"
