@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import tfless
+
 from support import ask_judge, judge_python
 
 TOLERANCE = 1e-5
@@ -62,6 +64,19 @@ def test_what_only_a_graph_records(tmp_path):
     call("TF115", "from_graphs.write_cells", tmp_path)
     call("TF", "from_graphs.write_exports", tmp_path)
     assert_all_pass(call("TORCH", "check_graphs.check_all", tmp_path), 10)
+
+
+def test_layers_whose_order_the_file_hides(tmp_path):
+    judge_python("TORCH")
+    call("TF", "hidden_order.write_all", tmp_path)
+    assert_all_pass(call("TORCH", "check_hidden_order.check_all", tmp_path), 8)
+    bare = tmp_path / "transformer2.weights.h5"
+    tfless.convert(bare, tmp_path / "back.weights.h5", replace=tmp_path / "back.safetensors")
+    for source, name in ((tmp_path / "transformer2.keras", "moved"), (bare, "moved-bare")):
+        with pytest.raises(tfless.Error, match=r"--kind \. sequential"):
+            tfless.convert(source, tmp_path / f"{name}.weights.h5")
+        tfless.convert(source, tmp_path / f"{name}.weights.h5", kinds={"ffn": "sequential"})
+    assert_all_pass(call("TF", "hidden_order.load_errors", tmp_path), 3)
 
 
 def test_promises(tmp_path):

@@ -104,6 +104,16 @@ def test_a_bias_shows_which_way_round_a_kernel_is():
     np.testing.assert_array_equal(laid_out(source)["b.weight"], source["b/w"].T)
 
 
+def test_a_square_kernel_of_tensorflows_own_layers_is_not_in_doubt():
+    sampled = arrays(softmax__weights=(9, 4), softmax__biases=9)
+    gru = arrays(
+        gru__kernel=(12, 6), gru__recurrent_kernel=(2, 6), gru__bias=(2, 6)
+    )  # As many biases as rows.
+    for other in (sampled, gru):
+        source = other | arrays(fc__kernel=(4, 4), fc__bias=4)
+        np.testing.assert_array_equal(laid_out(source)["fc.weight"], source["fc/kernel"].T)
+
+
 def test_a_large_kernel_streams(tmp_path):
     source = arrays(fc__kernel=(1500, 1100))
     tfless.save(tmp_path / "in", source)

@@ -66,7 +66,7 @@ class Inventory(NamedTuple):
     layers: list[Layer]  # As the file records them, with or without weights.
     ignored: list[str]  # Optimizer state, moving averages and bookkeeping.
     notes: list[str]
-    keras_generation: int | None
+    keras_model: Model | None
 
 
 def take_inventory(file: TensorFile) -> Inventory:
@@ -97,8 +97,7 @@ def take_inventory(file: TensorFile) -> Inventory:
         weights = _follow_graph(weights, uses, original.format == _FROZEN)
         is_ordered = is_ordered or bool(uses)
     ignored = file.specs().keys() - {weight.key for weight in weights}
-    generation = keras_model.generation if keras_model else None
-    return Inventory(weights, is_ordered, layers, sorted(ignored), notes, generation)
+    return Inventory(weights, is_ordered, layers, sorted(ignored), notes, keras_model)
 
 
 def _keras_model(file: TensorFile) -> Model | None:

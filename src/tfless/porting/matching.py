@@ -15,6 +15,7 @@ from tfless.porting import names
 from tfless.porting.fitting import Fit, fit
 from tfless.porting.layers import SourceLayer, Target
 from tfless.porting.namesakes import Comparison, index, namesakes
+from tfless.porting.ordering import Order
 from tfless.porting.rules import PLAIN
 from tfless.porting.sources import plain_layer
 from tfless.porting.values import Misfit
@@ -56,14 +57,17 @@ class Tie(NamedTuple):
 
 
 class Matching:
-    """`sources` and `targets` end as those that found no partner."""
+    """`sources` and `targets` end as those that found no partner. With an `order`, it settles ties."""
 
-    def __init__(self, sources: Sequence[SourceLayer], targets: Sequence[Target], by_order: bool) -> None:
+    def __init__(
+        self, sources: Sequence[SourceLayer], targets: Sequence[Target], order: Order | None
+    ) -> None:
         self.pairs: list[Pair] = []
         self.clashes: list[Clash] = []
         self.ties: list[Tie] = []
         self.sources = dict.fromkeys(sources)
         self.targets = dict.fromkeys(targets)
+        self._order = order
         self._names = Comparison(sources, targets)
         self._filled: set[int] = set()
         self._verdicts: dict[Hashable, Fit | None] = {}
@@ -71,11 +75,11 @@ class Matching:
         self._by_name()
         self._fill_loose_parameters()
         self._drop_optional()
-        self._within_blocks(by_order)
-        self._by_shape(list(self.sources), list(self.targets), by_order)
+        self._within_blocks()
+        self._by_shape(list(self.sources), list(self.targets))
         self._drop_optional()
         self._find_ties()
-        self._by_shape(list(self.sources), list(self.targets), by_order, allow_spare_biases=True)
+        self._by_shape(list(self.sources), list(self.targets), allow_spare_biases=True)
         self._explain_last_pair()
 
     def _by_name(self) -> None:
@@ -119,7 +123,7 @@ class Matching:
 
     # Kinds and shapes.
 
-    def _within_blocks(self, by_order: bool) -> None:
+    def _within_blocks(self) -> None:
         ours = index(self.sources, self._names.source_blocks)
         theirs = index(self.targets, self._names.target_blocks)
         shared = ours.keys() & theirs.keys() - names.renumbered(ours, theirs)
@@ -128,20 +132,22 @@ class Matching:
                 continue
             sources = [source for source in ours[form] if source in self.sources]
             targets = [target for target in theirs[form] if target in self.targets]
-            self._by_shape(sources, targets, by_order)
+            self._by_shape(sources, targets)
 
     def _by_shape(
         self,
         sources: list[SourceLayer],
         targets: list[Target],
-        by_order: bool,
         allow_spare_biases: bool = False,
     ) -> None:
         for rivals in self._rivals(sources, targets, allow_spare_biases):
             count = len(rivals.sources)
-            if count != len(rivals.targets) or (count > 1 and not by_order):
+            if count != len(rivals.targets):
                 continue
-            pairs = list(zip(rivals.sources, rivals.targets, strict=True))
+            in_order = rivals.sources if count == 1 else self._order and self._order.arranged(rivals.sources)
+            if not in_order:
+                continue
+            pairs = list(zip(in_order, rivals.targets, strict=True))
             fits = [found for source, target in pairs if (found := self._try(source, target))]
             if len(fits) == count:
                 for (source, target), found in zip(pairs, fits, strict=True):

@@ -22,15 +22,23 @@ IN_DOUBT = (
 def with_matrix_axes(weights: Sequence[Weight]) -> list[Weight]:
     """Sets `outputs_first` in a kernel's config where its bias shows that, or else `axes_in_doubt`."""
     biases = {it.scopes[0]: it.spec.shape for it in weights if LEAVES.get(it.leaf) == "bias"}
-    kernels = [it for it in weights if _is_bare_matrix(it)]
+    cells = {_layer_of(it) for it in weights if it.leaf.endswith("recurrent_kernel")}
+    kernels = [it for it in weights if _is_bare_matrix(it) and _layer_of(it) not in cells]
     shown = {it.key: _has_outputs_first(it.spec.shape, biases.get(it.scopes[0])) for it in kernels}
     settings = {key: {"outputs_first": True} for key, is_first in shown.items() if is_first}
     if settings and False not in shown.values():
+        # TensorFlow's layers call theirs `kernel`. That tells, unless the file's own code does so too.
+        if not any(it.leaf == "kernel" and shown[it.key] for it in kernels):
+            kernels = [it for it in kernels if it.leaf != "kernel"]
         squares = [it.key for it in kernels if shown[it.key] is None and len(set(it.spec.shape)) == 1]
         settings |= {key: {"axes_in_doubt": True} for key in squares}
     return [
         replace(it, config={**it.config, **settings[it.key]}) if it.key in settings else it for it in weights
     ]
+
+
+def _layer_of(weight: Weight) -> str:
+    return weight.name.rpartition("/")[0]
 
 
 def _is_bare_matrix(weight: Weight) -> bool:

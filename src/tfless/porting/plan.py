@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from tfless.porting import recurrent, settings
 from tfless.porting.inventory import take_inventory
 from tfless.porting.layers import SourceLayer
 from tfless.porting.matching import Matching, Pair, Tie
+from tfless.porting.names import natural_order
+from tfless.porting.ordering import IN_DOUBT, Order
 from tfless.porting.renaming import matching, renamed_layers
 from tfless.porting.report import Pairing, PortError, Report
 from tfless.porting.rules import PLAIN
@@ -21,6 +24,11 @@ from tfless.tools.namesakes import true_pairs
 from tfless.tools.naming import Patterns, Renames
 
 _MOST_LISTED = 12
+# For two weights that are only 0 and 1: the kinds that take them, whether 0 is a kernel, and Keras's names.
+_NUMBERED = (
+    (("layer_norm",), False, "LayerNormalization", ("gamma", "beta")),
+    (("dense", "conv"), True, "Dense or convolution", ("kernel", "bias")),
+)
 
 
 class Choices(NamedTuple):
@@ -52,7 +60,8 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
         raise error.about(path=file.path) from None
     if any("attention" in target.rule.converters for target in targets):
         sources = join_attention(sources, even_flat=True)
-    found = Matching(sources, targets, choices.by_order)
+    order = Order(inventory.keras_model) if choices.by_order else None
+    found = Matching(sources, targets, order)
     position = {target: at for at, target in enumerate(targets)}
     pairs = sorted(found.pairs, key=lambda pair: position[pair.target])
 
@@ -61,8 +70,9 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
     counters = {key for source in sources if source.is_optional for key in source.stored_keys()} - used
     averages = _averages(file, used, choices.use_ema)
     problems = list(_mismatches(found))
+    generation = inventory.keras_model.generation if inventory.keras_model else None
     for pair in pairs:
-        problems += settings.conflicts(pair, framework, inventory.keras_generation)
+        problems += settings.conflicts(pair, framework, generation)
     notes = [*inventory.notes, *settings.cautions(pairs, inventory.layers, framework)]
     if averages and not choices.use_ema:
         notes.append(
@@ -72,7 +82,7 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
         averages = {}
     if not inventory.is_ordered and any(pair.matched_by == "order" for pair in pairs):
         notes.append("The source does not record the order of its layers, so by_order went by their names.")
-    doubts = [_describe_tie(tie, choices.by_order) for tie in found.ties]  # Not even `strict` waives these.
+    doubts = [_describe_tie(tie, order) for tie in found.ties]  # Not even `strict` waives these.
     if cells := [it.source.name for it in pairs if recurrent.lacks_forget_bias(it.source, it.fit.kind)]:
         doubts.append(recurrent.forget_bias_needed(cells))
     report = Report(
@@ -137,12 +147,7 @@ def _mismatches(found: Matching) -> Iterator[str]:
                 f"If {scope} is Keras's Normalization, it computes (x - mean) / sqrt(variance). Give the "
                 "model a module of that name which does so, with `mean` and `variance` as its buffers."
             )
-    vectors = [it for it in found.sources if it.name.endswith("/0") and list(it.readings) == ["plain"]]
-    if vectors and any("layer_norm" in target.rule.converters for target in found.targets):
-        yield (
-            f"The file only numbers weights such as {vectors[0].name}. If they are those of Keras's "
-            "LayerNormalization, add rename={'/0$': '/gamma', '/1$': '/beta'}."
-        )
+    yield from _numbered_weights(found)
     unfilled = [
         f"{parameter.name} {list(parameter.shape)}"
         for target in found.targets
@@ -158,11 +163,32 @@ def _mismatches(found: Matching) -> Iterator[str]:
         yield f"There is no rule for {_listed(sorted(classes))}. tfless.porting.add_rule adds one."
 
 
-def _describe_tie(tie: Tie, by_order: bool) -> str:
+def _numbered_weights(found: Matching) -> Iterator[str]:
+    """The rule that is offered names the layers, to spare other numbered weights, such as an embedding's."""
+    ranks = {it.name: it.readings["plain"]["value"].ndim for it in found.sources if "plain" in it.readings}
+    wanted = {kind for target in found.targets for kind in target.rule.converters}
+    scopes = [name[:-2] for name in ranks if name.endswith("/0") and ranks.get(f"{name[:-2]}/1") == 1]
+    for kinds, has_kernel, title, leaves in _NUMBERED:
+        fitting = [scope for scope in scopes if (ranks[f"{scope}/0"] > 1) == has_kernel]
+        if fitting and not wanted.isdisjoint(kinds):
+            layers = "|".join(sorted({re.escape(scope.rpartition("/")[2]) for scope in fitting}))
+            rule = {f"({layers})/{at}$": rf"\1/{leaf}" for at, leaf in enumerate(leaves)}
+            yield (
+                f"The file only numbers weights such as {fitting[0]}/0. If they are those of Keras's "
+                f"{title}, add rename={rule}."
+            )
+
+
+def _describe_tie(tie: Tie, order: Order | None) -> str:
     sources, targets = [source.name for source in tie.sources], [target.name for target in tie.targets]
+    is_in_doubt = order is not None and order.arranged(tie.sources) is None
+    if is_in_doubt:
+        sources.sort(key=natural_order)
     advice = f"Say which is which, as in rename={{{sources[0]!r}: {targets[0]!r}}}"
-    if not by_order:
+    if order is None:
         advice += ", or pass by_order=True if they are in the same order"
+    elif is_in_doubt:
+        advice = f"{IN_DOUBT}. {advice}"
     return (
         f"Several layers fit by kind and shape: the source's {_listed(sources)}; "
         f"the model's {_listed(targets)}. {advice}."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
@@ -10,7 +11,7 @@ from tfless.errors import InvalidArgumentError, InvalidTypeError, did_you_mean
 from tfless.porting.inventory import Weight
 from tfless.porting.layers import SourceLayer
 from tfless.porting.names import steps
-from tfless.porting.sources import list_layers
+from tfless.porting.sources import holds_unknown_layers, list_layers
 from tfless.tools.naming import Patterns, Renames
 
 # The names that tfless gives to the halves of a separable convolution and to recurrent cells.
@@ -51,9 +52,12 @@ def _rename_weights(weights: list[Weight], rules: Renames) -> dict[str, str]:
         rules = [rules]
     literal: dict[str, str] = {}
     of_parts = {}
+    nested = _by_inner_steps(weights)
     for rule in rules.items() if isinstance(rules, Mapping) else rules or ():
         if not callable(rule) and not (isinstance(rule, tuple | list) and len(rule) == 2):
             raise InvalidTypeError("give rename as {old: new}, or as a list of (old, new) pairs.")
+        if not callable(rule) and isinstance(rule[0], str) and not _PART.fullmatch(rule[0]):
+            _unnest(nested, rule[0])
         if not callable(rule) and _is_literal(rule[0], rule[1], weights):
             literal[rule[0]] = rule[1]
             continue
@@ -69,6 +73,25 @@ def _rename_weights(weights: list[Weight], rules: Renames) -> dict[str, str]:
             _substitute(weights, _compile(rule[0]), rule[1])
     _replace_steps(weights, literal)
     return of_parts
+
+
+def _by_inner_steps(weights: list[Weight]) -> dict[str, list[Weight]]:
+    """The weights of layers within one of no known class, as `base` has `conv1/kernel`, by those steps."""
+    nested = defaultdict(list)
+    for weight in weights:
+        if "/" in weight.leaf and not weight.is_lite and holds_unknown_layers(weight.kind):
+            for step in set(weight.leaf.split("/")[:-1]):
+                nested[step].append(weight)
+    return nested
+
+
+def _unnest(nested: Mapping[str, list[Weight]], old: str) -> None:
+    """Where `old` ends with an inner layer's name, make that a part of the scope, to be renamed as one."""
+    for weight in nested.get(old.rpartition("/")[2], ()):
+        inner, _, leaf = weight.leaf.rpartition("/")
+        scopes = [f"{scope}/{inner}".strip("/") for scope in weight.scopes]
+        if inner and any(f"/{old}/" in f"/{scope}/" for scope in scopes):
+            weight.scopes, weight.leaf, weight.kind, weight.config = scopes, leaf, "", {}
 
 
 def _all_names(weight: Weight) -> list[str]:

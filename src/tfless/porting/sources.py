@@ -134,9 +134,15 @@ def _unwrap(kind: str, config: Mapping[str, Any], inner: str) -> tuple[str, Mapp
         if kind == "StackedRNNCells":
             cells = {str(level): cell for level, cell in enumerate(config.get("cells") or ())}
             kind, config = "RNN", {"cell": cells.get(inner.rpartition("/")[2]), "go_backwards": backwards}
-    if inner and vocabulary.kinds_of_class(kind) is None and not vocabulary.has_no_equivalent(kind):
+    if inner and holds_unknown_layers(kind):
         return "", {}  # A custom layer's settings need not be those of the layers inside it.
     return kind, config
+
+
+def holds_unknown_layers(kind: str) -> bool:
+    """Whether the class, if there is one, says nothing of the layers inside it."""
+    is_known = vocabulary.kinds_of_class(kind) is not None or vocabulary.has_no_equivalent(kind)
+    return not is_known and kind not in _WRAPPED
 
 
 def _obstacle(group: _Group) -> str:

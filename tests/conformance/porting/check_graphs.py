@@ -52,7 +52,7 @@ def export_layout(folder):
 
 def check_all(folder):
     port, refuse = partial(partial, ported, folder), partial(partial, refused, folder)
-    named = {"/0$": "/gamma", "/1$": "/beta"}
+    named = {"(norm)/0$": r"\1/gamma", "(norm)/1$": r"\1/beta"}
     checks = {
         "the graph's forget_bias": port("sharded", nn.LSTM(4, 4, batch_first=True), forget_bias=2.0),
         "relu LSTM": refuse("relu_lstm", nn.LSTM(4, 4), "activation='relu'"),

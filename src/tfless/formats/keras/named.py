@@ -234,6 +234,13 @@ class _Binder:
             scope = _scope_within(weight.path.rpartition("/")[0], node.name)
             scopes[scope].append((self._leaf(weight, node.name), weight.key))
         node.is_model = False
+        node.lists_frozen_last = True
+        # Statistics are never trainable, so theirs is the model's order.
+        means = [it.path.rpartition("/")[0] for it in stored if it.path.endswith("/moving_mean")]
+        norms = [_scope_within(scope, node.name) for scope in means]
+        node.is_partly_frozen = norms != sorted(
+            norms, key={it: at for at, it in enumerate(scopes)}.__getitem__
+        )
         node.weights = _by_unique_names(scopes.pop("", []))
         parts = {scope: _CELL_SCOPE.sub("", _DIRECTION.sub(r"\1", scope)) for scope in scopes}
         if len({*parts.values(), *([""] if node.weights else [])}) < len(parts) + bool(node.weights):
