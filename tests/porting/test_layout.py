@@ -1,5 +1,7 @@
 """Layouts need no framework. tests/conformance/test_porting.py holds them to TensorFlow's outputs."""
 
+import cProfile
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ import tfless
 from tfless.cli import main
 from tfless.porting import PortError, flat_graph
 from tfless.porting.inventory import take_inventory
+from tfless.porting.renaming import renamed_layers
+from tfless.storage.local import LocalFile
 
 from support import CORPUS, DATA, needs_shared, run_python
 
@@ -128,6 +132,19 @@ def test_a_large_kernel_streams(tmp_path):
     )
 
 
+@pytest.mark.parametrize("cast", [None, "float16"])
+def test_a_large_kernel_is_not_read_a_row_at_a_time(tmp_path, monkeypatch, cast):
+    monkeypatch.setattr("tfless.tensors.chunks.thread_count", lambda _: 2)
+    kernel = np.random.default_rng(0).random((1500, 2500), np.float32)
+    tfless.save(tmp_path / "in", {"fc/kernel": kernel})
+    reads, read_into = [], LocalFile.read_into
+    monkeypatch.setattr(LocalFile, "read_into", lambda *args: reads.append(1) or read_into(*args))
+    tfless.convert(tmp_path / "in", tmp_path / "out.safetensors", layout="torch", cast=cast)
+    assert 0 < len(reads) < 150
+    written = tfless.load(tmp_path / "out.safetensors")["fc.weight"]
+    np.testing.assert_array_equal(written, kernel.T.astype(cast or "float32"))
+
+
 @pytest.mark.parametrize("is_on_the_left", [False, True])
 @pytest.mark.parametrize("has_transpose", [False, True])
 @pytest.mark.parametrize("has_attribute", [False, True])
@@ -197,3 +214,15 @@ def test_a_graph_past_the_limit_is_passed_over_with_a_note(monkeypatch):
     monkeypatch.setattr(flat_graph, "MAX_FOLLOWED_NODES", 10)
     with tfless.open(CORPUS / "v2-packt-lstm") as file:
         assert "over 10 nodes" in take_inventory(file).notes[0]
+
+
+def test_a_rename_rule_for_each_layer_costs_in_step_with_the_layers():
+    def calls(count):
+        source = tfless.edit({f"fc{n}/kernel": np.ones((2, 2), "f4") for n in range(count)})
+        weights = take_inventory(source).weights
+        with cProfile.Profile() as profile:
+            layers = renamed_layers(weights, {f"fc{n}": f"new{n}" for n in range(count)}, None)
+        assert {layer.name for layer in layers} == {f"new{n}" for n in range(count)}
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(800) < 4.5 * calls(200)

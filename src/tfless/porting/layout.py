@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+import numpy as np
+
 from tfless.dtypes import DType
 from tfless.errors import InvalidArgumentError, InvalidTypeError
 from tfless.porting import recurrent, settings, vocabulary
@@ -16,6 +18,7 @@ from tfless.porting.renaming import matching
 from tfless.porting.report import PortError
 from tfless.porting.rules import BUILT_IN, PLAIN, require_kind
 from tfless.porting.sources import join_attention, list_layers
+from tfless.porting.transfer import copy_in_strips
 from tfless.porting.values import Constant, Misfit, Stored, Value, as_permutation
 from tfless.tensors.derived import Derived, Input, borrowed
 from tfless.tensors.file import TensorFile
@@ -226,7 +229,8 @@ def _derive(value: Value, file: TensorFile, layer: SourceLayer) -> Derived:
         return borrowed(file, value.key)
     permutation = as_permutation(value)
     regions = partial(_stored_region, permutation[1]) if permutation else None
-    return Derived(make_spec(dtype, value.shape), inputs, partial(_compute, value, dtype), regions)
+    compute = partial(_compute, value, dtype)
+    return Derived(make_spec(dtype, value.shape), inputs, compute, regions, transposes=regions is not None)
 
 
 def _compute(value: Value, dtype: DType, *arrays: Array) -> Array:
@@ -234,7 +238,11 @@ def _compute(value: Value, dtype: DType, *arrays: Array) -> Array:
         array = value.compute(dict(zip(value.stored_keys(), arrays, strict=True)))
     except Misfit as misfit:
         raise PortError(f"{misfit.reason}.") from None
-    return array.astype(dtype.numpy, copy=False)
+    if array.flags.c_contiguous:
+        return array.astype(dtype.numpy, copy=False)
+    ordered = np.empty(array.shape, dtype.numpy)
+    copy_in_strips(array, ordered)
+    return ordered
 
 
 def _stored_region(axes: tuple[int, ...], region: Region) -> list[Region | None]:

@@ -53,24 +53,26 @@ def _rename_weights(weights: list[Weight], rules: Renames) -> dict[str, str]:
     literal: dict[str, str] = {}
     of_parts = {}
     nested = _by_inner_steps(weights)
+    scopes = _all_scopes(weights)
     for rule in rules.items() if isinstance(rules, Mapping) else rules or ():
         if not callable(rule) and not (isinstance(rule, tuple | list) and len(rule) == 2):
             raise InvalidTypeError("give rename as {old: new}, or as a list of (old, new) pairs.")
-        if not callable(rule) and isinstance(rule[0], str) and not _PART.fullmatch(rule[0]):
-            _unnest(nested, rule[0])
-        if not callable(rule) and _is_literal(rule[0], rule[1], weights):
+        if not callable(rule) and isinstance(rule[0], str) and (moved := _unnest(nested, rule[0])):
+            scopes += "\0" + _all_scopes(moved)
+        if not callable(rule) and _is_literal(rule[0], rule[1], scopes):
             literal[rule[0]] = rule[1]
             continue
         _replace_steps(weights, literal)
         literal = {}
         if callable(rule):
             _change_scopes(weights, rule)
-        elif _is_literal(rule[0], rule[1], weights):
+        elif _is_literal(rule[0], rule[1], _all_scopes(weights)):
             literal[rule[0]] = rule[1]
         elif isinstance(rule[0], str) and isinstance(rule[1], str) and _PART.fullmatch(rule[0]):
             of_parts[rule[0]] = rule[1]
         else:
             _substitute(weights, _compile(rule[0]), rule[1])
+        scopes = _all_scopes(weights)
     _replace_steps(weights, literal)
     return of_parts
 
@@ -85,13 +87,16 @@ def _by_inner_steps(weights: list[Weight]) -> dict[str, list[Weight]]:
     return nested
 
 
-def _unnest(nested: Mapping[str, list[Weight]], old: str) -> None:
+def _unnest(nested: Mapping[str, list[Weight]], old: str) -> list[Weight]:
     """Where `old` ends with an inner layer's name, make that a part of the scope, to be renamed as one."""
-    for weight in nested.get(old.rpartition("/")[2], ()):
+    moved = []
+    for weight in () if _PART.fullmatch(old) else nested.get(old.rpartition("/")[2], ()):
         inner, _, leaf = weight.leaf.rpartition("/")
         scopes = [f"{scope}/{inner}".strip("/") for scope in weight.scopes]
         if inner and any(f"/{old}/" in f"/{scope}/" for scope in scopes):
             weight.scopes, weight.leaf, weight.kind, weight.config = scopes, leaf, "", {}
+            moved.append(weight)
+    return moved
 
 
 def _all_names(weight: Weight) -> list[str]:
@@ -114,10 +119,15 @@ def _no_match(pattern: re.Pattern[str], weights: Iterable[Weight]) -> InvalidArg
     )
 
 
-def _is_literal(old: object, new: object, weights: list[Weight]) -> bool:
+def _all_scopes(weights: list[Weight]) -> str:
+    """As one text, so that a rule for each layer does not mean a loop over the layers for each."""
+    return "\0".join({f"/{scope}/" for weight in weights for scope in weight.scopes})
+
+
+def _is_literal(old: object, new: object, scopes: str) -> bool:
     if not isinstance(old, str) or not isinstance(new, str) or not old or "\\" in new:
         return False
-    return any(f"/{old}/" in f"/{scope}/" for weight in weights for scope in weight.scopes)
+    return f"/{old}/" in scopes
 
 
 def _replace_steps(weights: list[Weight], literal: Mapping[str, str]) -> None:

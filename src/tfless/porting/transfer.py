@@ -107,7 +107,7 @@ def _run_copy(copy: _Copy) -> None:
         return
     stored = scratch(memory.nbytes)
     copy.source.read_into(copy.offset, stored.data)
-    _copy(stored.view(memory.dtype).reshape(memory.shape).T, memory.T)
+    copy_in_strips(stored.view(memory.dtype).reshape(memory.shape).T, memory.T)
 
 
 def _settle(all_checks: Sequence[PendingChecks]) -> None:
@@ -200,7 +200,7 @@ class _Mover:
             return
         if task.region and (permutation := as_permutation(value)):
             memory = take(memory, [task.region[axis] for axis in permutation[1]])
-        _copy(array, memory)
+        copy_in_strips(array, memory)
 
 
 def convert(array: Array, dtype_name: str, path: str, key: str) -> Array:
@@ -215,7 +215,7 @@ def convert(array: Array, dtype_name: str, path: str, key: str) -> Array:
     return converted
 
 
-def _copy(array: Array, memory: Array) -> None:
+def copy_in_strips(array: Array, memory: Array) -> None:
     """A transposing copy reads with a long stride. Packing a strip first keeps those reads in the cache."""
     if array.flags.c_contiguous:
         memory[...] = array

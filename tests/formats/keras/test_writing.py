@@ -78,6 +78,15 @@ def test_an_archive_keeps_its_config_and_assets(tmp_path):
     assert len(tfless.load(tmp_path / "second.keras")) == 9
 
 
+def test_a_shard_is_asked_only_about_its_own_tensors(tmp_path, monkeypatch):
+    with tfless.open(KERAS / "sharded") as file:
+        shard, *others = file.contents
+        asked, attributes = set(), shard.attributes
+        monkeypatch.setattr(shard, "attributes", lambda path: asked.add(path) or attributes(path))
+        tfless.convert(file, tmp_path / "joined.weights.h5")
+        assert others and asked & set(file) == set(shard.specs)
+
+
 def test_shards_and_loaded_weights_become_one_file(tmp_path):
     tfless.convert(KERAS / "sharded", tmp_path / "joined.weights.h5")
     tfless.save(tmp_path / "dict.weights.h5", tfless.load(KERAS / "sharded"))

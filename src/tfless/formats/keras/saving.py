@@ -165,7 +165,8 @@ class KerasWriter(FileWriter):
             dropped.update(steps_of(key)[0] for key in original.roles.metrics)
         plan = writing.Plan()
         for contents in original.contents:
-            paths = [path for path in (*contents.groups, *original) if steps_of(path)[0] not in dropped]
+            keys = sorted([*contents.specs, *contents.unreadable])
+            paths = [path for path in (*contents.groups, *keys) if steps_of(path)[0] not in dropped]
             plan.groups.update(path for path in paths if path in contents.groups)
             plan.datasets.update((path, path) for path in paths if path in original)
             for path in paths:
