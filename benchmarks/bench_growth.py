@@ -36,9 +36,9 @@ class Size(NamedTuple):
 
 
 SMALL = Size(2, 32)
-DEEP = Size(15, 32), Size(150, 32)
+DEEP = Size(12, 32), Size(120, 32)
 WIDE = Size(4, 768), Size(4, 2430)
-LAYERS = {"600 layers": DEEP}
+LAYERS = {"480 layers": DEEP}
 LAYERS_AND_BYTES = LAYERS | {"94 MB of weights": WIDE}
 
 
@@ -164,7 +164,7 @@ JOBS = [
         "`average --last 2`",
         call(tfless.average, "steps", "out/mean", last=2),
         "average steps --last 2 -o out/mean",
-        {"150 checkpoints": DEEP, "checkpoints of 24 MB": WIDE},
+        {"120 checkpoints": DEEP, "checkpoints of 24 MB": WIDE},
     ),
     Job("`freeze` an export", call(freeze, "export"), "freeze export out/frozen.pb"),
     Job("`freeze` a training run", call(freeze, "run", ["y"]), "freeze run out/frozen.pb --outputs y"),
@@ -175,7 +175,7 @@ JOBS = [
         "`stats`",
         call(tfless.stats, "dump"),
         "stats dump",
-        {"300 XLA snapshots": DEEP, "XLA snapshots of 470 MB in all": WIDE},
+        {"240 XLA snapshots": DEEP, "XLA snapshots of 470 MB in all": WIDE},
     ),
     Job("`stats --html`", call(stats_page), PAGE),
     # Last, since PyTorch's objects would slow the others' garbage collection.
