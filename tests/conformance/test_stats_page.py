@@ -18,7 +18,7 @@ BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium on the PATH")
 
 # The page allows no script but its own, so a page around it does the typing and clicking.
-DRIVER = """<iframe src="page.html" width="1400" height="900"></iframe><pre></pre><script>
+DRIVER = """<iframe src="page.html" width="1280" height="900"></iframe><pre></pre><script>
 onload = () => {
   const page = document.querySelector("iframe").contentDocument;
   const all = (selector) => [...page.querySelectorAll(selector)];
@@ -79,3 +79,10 @@ def test_weights_go_by_their_variable_names(tmp_path, cli):
             label.variable for key, label in file.labels().items() if file.info(key).role == "weight"
         ]
     assert variables and sorted(shown) == sorted(variables)
+
+
+def test_the_nan_column_fits_a_laptop_screen(tmp_path, cli):
+    name = "module_0000.jit_convert_element_type.snapshot.-501283990.pb/arg0"
+    tfless.save(tmp_path / "model", {name: np.linspace(-1e-5, 3e-5, 36864, dtype="f").reshape(3, 3, 64, 64)})
+    overflow = "page.documentElement.scrollWidth - page.documentElement.clientWidth"
+    assert use_page(tmp_path / "model", tmp_path, cli, [overflow]) == [0]

@@ -16,7 +16,7 @@ from tfless.storage.publish import publish_file, refuse_existing
 from tfless.tensors.file import TensorFile
 from tfless.tensors.units import counted, figure, some
 from tfless.tools.naming import select
-from tfless.tools.stats import TensorStats, choose, file_stats, series_stats
+from tfless.tools.stats import Run, TensorStats, choose, file_stats, series_stats
 from tfless.tools.stats_page import Entry, stats_page
 
 _WIDTH = 16
@@ -93,7 +93,7 @@ def _is_quantized(file: TensorFile, key: str) -> bool:
 def _of_series(args: Namespace, path: str, series: Series) -> _Findings:
     reading = Options(args.verify, padding=args.padding)
     runs = list(series_stats(series, args.tensors or None, args.include, args.exclude, reading))
-    entries = [Entry(name, name, "weight", tensor) for run in runs for name, tensor in run.report.items()]
+    entries = [Entry(name, name, None, tensor) for run in runs for name, tensor in run.report.items()]
     with_nans = [run for run in runs if any(tensor.nans for tensor in run.report.values())]
     makers = [run for run in with_nans if not run.takes_nans]
     order = "in the order that they ran"
@@ -102,17 +102,33 @@ def _of_series(args: Namespace, path: str, series: Series) -> _Findings:
         # A run that was given NaNs came after the one that made them.
         with_nans = makers or with_nans
     remarks = [f"{counted(len(runs), 'snapshot')}, {order}."]
-    if with_nans:
-        first = with_nans[0]
-        names = [name.rpartition("/")[2] for name, tensor in first.report.items() if tensor.nans]
-        remarks.append(f"The first with a NaN is {first.path}, in {some(names)}.")
-        if makers and makers[0] is not first:
+    firsts = with_nans[:1] if series.is_ordered else _first_of_each_module(with_nans)
+    if len(firsts) > 1:
+        remarks.append("Any of these may be the first with a NaN:")
+        remarks += [f"  {_place_of_nans(run)}." for run in firsts]
+    elif firsts:
+        remarks.append(f"The first with a NaN is {_place_of_nans(firsts[0])}.")
+        if makers and makers[0] is not firsts[0]:
             remarks.append(f"The first that makes one from arguments with none is {makers[0].path}.")
     facts: dict[str, object] = {
         "snapshots": [run.path for run in runs],
-        "first_with_nans": with_nans[0].path if with_nans else None,
+        "first_with_nans": firsts[0].path if len(firsts) == 1 else None,
+        "candidates_for_first": [run.path for run in firsts],
     }
     return _Findings(path, entries, remarks, facts)
+
+
+def _first_of_each_module(runs: list[Run]) -> list[Run]:
+    firsts: dict[str, Run] = {}
+    for run in runs:
+        module = run.path.rsplit(".", 3)[0]  # Before `.snapshot.NUMBER.pb`.
+        firsts.setdefault(module, run)
+    return list(firsts.values())
+
+
+def _place_of_nans(run: Run) -> str:
+    names = [name.rpartition("/")[2] for name, tensor in run.report.items() if tensor.nans]
+    return f"{run.path}, in {some(names)}"
 
 
 def _page_location(args: Namespace) -> Location:

@@ -10,7 +10,8 @@ from tfless.tensors.roles import ROLES, Role
 from tfless.tensors.units import byte_size, counted, figure
 from tfless.tools.stats import TensorStats
 
-_TITLES: dict[Role, str] = {
+_TITLES: dict[Role | None, str] = {
+    None: "Arguments and results",
     "weight": "Weights",
     "optimizer": "Optimizer state",
     "ema": "Moving averages",
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
 
     title: str
     key: str
-    role: Role
+    role: Role | None  # None in the record of a run.
     stats: TensorStats
 
 
@@ -42,7 +43,7 @@ def stats_page(title: str, entries: Sequence[Entry], remarks: Iterable[str] = ()
     not_finite = [entry for entry in entries if entry.stats.nans or entry.stats.infs]
     not_finite.sort(key=lambda entry: not entry.stats.nans)
     sections = [_section("NaNs and infinities", not_finite, is_open=True)]
-    for role in ROLES:
+    for role in (None, *ROLES):
         members = [entry for entry in entries if entry.role == role]
         is_open = role == "weight" or len(members) == len(entries)
         sections.append(_section(_TITLES[role], members, is_open))
@@ -66,7 +67,8 @@ def stats_page(title: str, entries: Sequence[Entry], remarks: Iterable[str] = ()
 
 def _summary(entries: Sequence[Entry]) -> str:
     weights = sum(entry.stats.size for entry in entries if entry.role == "weight")
-    sentences = [f"{_amount(entries)}; {counted(weights, 'value')} in weights."]
+    amount = _amount(entries)
+    sentences = [f"{amount}; {counted(weights, 'value')} in weights." if weights else f"{amount}."]
     for kind, count in (
         ("NaNs", sum(entry.stats.nans > 0 for entry in entries)),
         ("Infs", sum(entry.stats.infs > 0 for entry in entries)),
@@ -128,6 +130,6 @@ def _histogram(counts: list[int]) -> str:
     steps = "".join(f"V{28 - height}h1" for height in heights)
     margin = max(0, 8 - len(counts)) / 2
     return (
-        f'<svg width="160" height="28" viewBox="{-margin} 0 {len(counts) + 2 * margin} 28" '
+        f'<svg width="128" height="28" viewBox="{-margin} 0 {len(counts) + 2 * margin} 28" '
         f'preserveAspectRatio="none" role="img" aria-label="histogram"><path d="M0 28{steps}V28z"/></svg>'
     )
