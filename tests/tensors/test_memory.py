@@ -52,6 +52,16 @@ def test_one_kept_tensor_does_not_keep_the_others_in_memory(model):
 
 
 @on_linux
+def test_a_loop_that_keeps_a_few_blocks_pools_no_gaps_between_them():
+    own, before, kept = slabs.Pool(), resident(), []
+    for _ in range(120):
+        kept.append(own.take(64 << 10))
+        own.take(6 << 20)[::4096] = 1
+    assert resident() - before < 160 << 20
+    own.empty()
+
+
+@on_linux
 def test_the_pool_is_bounded_and_empties_itself(monkeypatch):
     monkeypatch.setattr(slabs, "MAX_POOLED_BYTES", 40 << 20)
     monkeypatch.setattr(slabs, "_IDLE_SECONDS", 0.4)
@@ -94,6 +104,15 @@ def test_without_huge_pages(model, monkeypatch):
     monkeypatch.setattr("tfless.tensors.memory._HAS_HUGE_PAGES", False)
     array = tfless.load(model)["t05"]
     assert array.ctypes.data % 64 == 0 and set(array.tolist()) == {5}
+
+
+def test_a_file_cut_while_open_names_the_tensor(tmp_path):
+    np.savez(tmp_path / "m.npz", a=np.ones(9000), b=np.ones(9))
+    with tfless.open(tmp_path / "m.npz") as file:
+        file.info("b")
+        os.truncate(tmp_path / "m.npz", 100)
+        with pytest.raises(tfless.errors.TruncatedError, match="tensor 'b'"):
+            file["b"]
 
 
 def test_the_collector_stays_on_while_loading(model):

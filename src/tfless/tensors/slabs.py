@@ -24,6 +24,7 @@ from tfless.tensors.pieces import Array
 MAX_POOLED_BYTES = 512 << 20
 _IDLE_SECONDS = 3.0
 _SLAB = 32 << 20  # A block of more than half this has a slab to itself.
+_EMPTYING_SLABS = 2
 
 
 class _Slab:
@@ -122,6 +123,10 @@ class Pool:
             if unwanted > 0:
                 unwanted -= self._idle[slab]
                 self._give_back(slab)
+        # So do those that a few kept blocks hold, which cannot start again. The newest may soon be let go.
+        held = [slab for slab, idle in self._idle.items() if slab.blocks and idle > slab.size // 2]
+        for slab in held[:-_EMPTYING_SLABS]:
+            self._give_back(slab)
         return _Slab(size)
 
     def _note_faults(self, size: int) -> None:

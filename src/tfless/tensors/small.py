@@ -73,6 +73,7 @@ class SmallPieces:
         try:
             run.source.read_into(run.start, data)
         except Error as error:
-            reached = run.source.size if isinstance(error, TruncatedError) else 0
+            # A file that was cut while it was open still reports its old size.
+            reached = min(run.source.size, run.end - 1) if isinstance(error, TruncatedError) else 0
             positions = [position for _, end, _, _, position in run.members if end > reached]
             raise error.about(tensor=self._names[positions[0]] if positions else None) from None
