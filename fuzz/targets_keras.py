@@ -4,7 +4,7 @@ import io
 import json
 import random
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import h5py
@@ -46,7 +46,7 @@ def _exercise(layers, specs):
     assert {*keys, *layers.model.labels()} <= specs.keys()
     for layer in layers:
         carries_code(layer.kind, layer.config)
-    for plan in (plans.numbered_plan, plans.named_plan):
+    for plan in (partial(plans.numbered_plan, sequential=()), plans.named_plan):
         with suppress(Error):
             assert set(plan(layers.model).datasets.values()) == set(keys), "a weight was left out"
 
