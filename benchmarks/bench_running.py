@@ -126,7 +126,7 @@ def beside_the_limit(title, prefix):
             return crc32c(memory[start : start + step], 0)
 
         bare, ours = interleaved(partial(gather, read, range(0, size, step)), partial(tfless.load, prefix))
-    return Row(f"{title}: `load`", ours, "a bare read and checksum of the data file", bare)
+    return Row(f"{title}: `load`, beside the limit", ours, "a bare read and checksum of the data file", bare)
 
 
 def safetensors_load(title, prefix):

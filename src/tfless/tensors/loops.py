@@ -10,7 +10,7 @@ from bisect import bisect_left
 
 from tfless.errors import Error
 from tfless.tensors.checksums import shares_passed_span
-from tfless.tensors.pieces import Array
+from tfless.tensors.pieces import Array, Spec
 from tfless.tensors.readable import Readable
 from tfless.tensors.threads import WORTH_THREADS
 
@@ -27,6 +27,7 @@ class Loop:
 
     def __init__(self) -> None:
         self.ready: dict[str, Array] = {}
+        self._specs: list[Spec] = []  # In the order of the names.
         self._in_turn = _IN_TURN
         self._first = 0  # Positions in the file's names.
         self._next = 0
@@ -55,19 +56,19 @@ class Loop:
         _, pieces = file.layout(file.names[position])
         if any(map(shares_passed_span, pieces)):
             return  # Alone, it is spared that checksum. A batch might read all that it covers again.
-        specs = file.specs()
+        self._specs = self._specs or list(file.specs().values())
         count = min(_GROWTH * (position - self._first), _MOST_TENSORS)
         room = min(_GROWTH * max(self._taken_bytes, WORTH_THREADS // 4), MAX_READ_AHEAD_BYTES)
-        batch, size = [], 0
-        for name in file.names[position : position + count]:
-            dtype, _, nbytes = specs[name]
+        end, size = position, 0
+        for dtype, _, nbytes in self._specs[position : position + count]:
             if size + nbytes > room or not dtype.size:  # Strings take an unknown amount of memory.
                 break
-            batch.append(name)
+            end += 1
             size += nbytes
-        self._taken_bytes += size or specs[file.names[position]].nbytes
+        self._taken_bytes += size or self._specs[position].nbytes
+        batch = file.names[position:end]
         if len(batch) < 2 or (len(batch) < WORTH_READING_AHEAD and size < WORTH_THREADS):
-            self._single_until = position + len(batch)
+            self._single_until = end
             return
-        self.ready = file.load(batch)
-        self._next = position + len(batch)
+        self.ready = dict(zip(batch, file.read([(name, None) for name in batch]), strict=True))
+        self._next = end

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tfless.errors import Error
 from tfless.storage.source import Source, Tuning
-from tfless.tensors.pieces import Array, Piece, SimplePiece, Spec
+from tfless.tensors.pieces import Array, Part, Piece, SimplePiece, Spec
 
 
 class Readable(Protocol):
@@ -21,7 +21,7 @@ class Readable(Protocol):
 
     def specs(self) -> Mapping[str, Spec]: ...
 
-    def load(self, names: Iterable[str]) -> dict[str, Array]: ...
+    def read(self, parts: Sequence[Part]) -> list[Array]: ...
 
     def layout(self, name: str) -> tuple[Spec, Sequence[Piece]]: ...
 
