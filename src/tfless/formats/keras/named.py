@@ -238,9 +238,8 @@ class _Binder:
         # Statistics are never trainable, so theirs is the model's order.
         means = [it.path.rpartition("/")[0] for it in stored if it.path.endswith("/moving_mean")]
         norms = [_scope_within(scope, node.name) for scope in means]
-        node.is_partly_frozen = norms != sorted(
-            norms, key={it: at for at, it in enumerate(scopes)}.__getitem__
-        )
+        places = {scope: place for place, scope in enumerate(scopes)}
+        node.is_partly_frozen = norms != sorted(norms, key=places.__getitem__)
         node.weights = _by_unique_names(scopes.pop("", []))
         parts = {scope: _CELL_SCOPE.sub("", _DIRECTION.sub(r"\1", scope)) for scope in scopes}
         if len({*parts.values(), *([""] if node.weights else [])}) < len(parts) + bool(node.weights):
