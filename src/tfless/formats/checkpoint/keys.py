@@ -13,7 +13,8 @@ from tfless.tensors.file import Label
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
-VARIABLE_SUFFIX = ATTRIBUTES + "VARIABLE_VALUE"
+VARIABLE_VALUE = "VARIABLE_VALUE"
+VARIABLE_SUFFIX = ATTRIBUTES + VARIABLE_VALUE
 SLOT_MARK = "/.OPTIMIZER_SLOT/"
 
 
@@ -23,10 +24,14 @@ def variable_key(path: Iterable[str]) -> str:
 
 def label_from_key(key: str) -> Label:
     path, _, attribute = key.replace(SLOT_MARK, "/").partition(ATTRIBUTES)
-    steps = [_unescaped(step) for step in path.split("/") if step]
+    steps = [step for step in steps_of(path) if step]
     if not key.endswith(VARIABLE_SUFFIX):
         steps.append(attribute)
     return Label(tuple(steps))
+
+
+def steps_of(path: str) -> list[str]:
+    return list(map(_unescaped, path.split("/"))) if path else []
 
 
 def _unescaped(step: str) -> str:

@@ -20,7 +20,7 @@ from tfless.formats.checkpoint.files import (
     old_suffixes,
 )
 from tfless.formats.checkpoint.header import VERSION, to_key
-from tfless.formats.checkpoint.keys import GRAPH_KEY, VARIABLE_SUFFIX
+from tfless.formats.checkpoint.object_building import with_object_graph
 from tfless.formats.checkpoint.opening import open_checkpoint
 from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
 from tfless.formats.checkpoint.strings import encode_string_batches, encode_strings, encode_variants
@@ -105,7 +105,7 @@ class CheckpointWriter(BundleWriter):
     title = "V2 checkpoint"
 
     def __init__(self, target: Location, tensors: TensorFile, options: WriteOptions) -> None:
-        super().__init__(target, tensors.restorable(), options)
+        super().__init__(target, with_object_graph(tensors.restorable()), options)
         if suffix := V2_SUFFIX.search(target.name):
             raise InvalidArgumentError(
                 f"give the checkpoint's prefix, without {suffix[0]}.", path=str(target)
@@ -114,12 +114,6 @@ class CheckpointWriter(BundleWriter):
 
     def notes(self) -> list[str]:
         notes = super().notes()
-        specs = self.tensors.specs()
-        if GRAPH_KEY not in specs and any(name.endswith(VARIABLE_SUFFIX) for name in specs):
-            notes.append(
-                "The keys are a TF2 checkpoint's, but the source has no object graph, so a TF2 restore would "
-                "silently restore nothing. Edit the original checkpoint instead, with --values-from."
-            )
         meta = self.folder / f"{self.prefix}.meta"
         if meta.is_file() and not self._fits_old_graph():
             notes.append(
