@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from tfless import locate
+from tfless.dtypes import BY_NAME
 from tfless.errors import InvalidArgumentError
 from tfless.formats.base import Job, WriteOptions, Writer
 from tfless.formats.table import format_to_write, roles_from_names, written_suffixes
@@ -145,7 +146,7 @@ def _select(writer: Writer) -> Saved:
     file = writer.tensors
     specs = file.specs()
     saved = Saved(str(writer.target), writer.title, list(specs), 0)
-    dtypes = set(map(attrgetter("dtype"), specs.values()))
+    dtypes = [BY_NAME[name] for name in set(map(attrgetter("dtype.name"), specs.values()))]
     if unfit := {dtype for dtype in dtypes if not writer.holds(dtype)}:
         saved.left_out = [name for name, spec in specs.items() if spec.dtype in unfit]
         _require_bookkeeping(writer, saved.left_out)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tfless.formats.checkpoint.table import FOOTER_SIZE, MAGIC, RAW, mask
+from tfless.formats.checkpoint.table import FOOTER_SIZE, MAGIC, RAW, Entries, mask
 from tfless.proto.wire import varint
 from tfless.tensors.crc import crc32c
 
@@ -25,34 +25,35 @@ class _Block(NamedTuple):
     end: int = 0  # The position of the first entry that it had no room for.
 
 
-def build_table(entries: Sequence[tuple[bytes, bytes]]) -> bytearray:
-    """There is at least one entry, and the keys ascend."""
+def build_table(entries: Mapping[bytes, bytes]) -> bytearray:
+    """There is at least one entry."""
     table = bytearray()
-    index: list[tuple[bytes, bytes]] = []
-    keys = [key for key, _ in entries]
+    index = Entries([], [])
+    keys = sorted(entries)
+    in_order = Entries(keys, list(map(entries.get, keys)))
     shared = _shared_lengths(keys)
     start = 0
     while start < len(keys):
-        block = _fill_block(entries, shared, start, RESTART_INTERVAL, BLOCK_SIZE)
+        block = _fill_block(in_order, shared, start, RESTART_INTERVAL, BLOCK_SIZE)
         start = block.end
         last = keys[start - 1]
         bound = _between(last, keys[start], shared[start]) if start < len(keys) else _after(last)
-        index.append((bound, _append(table, block)))
+        index.keys.append(bound)
+        index.values.append(_append(table, block))
     metaindex_handle = _append(table, _Block(bytearray(), []))
     index_handle = _append(table, _fill_block(index, [], 0, 1, sys.maxsize))
     table += (metaindex_handle + index_handle).ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC
     return table
 
 
-def _fill_block(
-    entries: Sequence[tuple[bytes, bytes]], all_shared: Sequence[int], start: int, interval: int, full: int
-) -> _Block:
+def _fill_block(entries: Entries, all_shared: Sequence[int], start: int, interval: int, full: int) -> _Block:
     """The entries from `start`, until they take `full` bytes. A very large one starts a block of its own."""
     block = bytearray()
     restarts: list[int] = []
     room = full - 4  # The count of restarts takes as much as each of them.
-    for position in range(start, len(entries)):
-        key, value = entries[position]
+    keys, values = entries
+    for position in range(start, len(keys)):
+        key, value = keys[position], values[position]
         key_size, size = len(key), len(value)
         if block and (len(block) >= room or key_size + size >= 2 * full):
             return _Block(block, restarts, position)
@@ -68,7 +69,7 @@ def _fill_block(
             block += varint(shared) + varint(key_size - shared) + varint(size)
         block += key[shared:]
         block += value
-    return _Block(block, restarts, len(entries))
+    return _Block(block, restarts, len(keys))
 
 
 def _append(table: bytearray, block: _Block) -> bytes:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 from tfless.dtypes import DType
 from tfless.errors import AlreadyExistsError, DataLossError, Error, InvalidArgumentError
 from tfless.formats.base import Job, WriteOptions, Writer
 from tfless.formats.checkpoint import state
-from tfless.formats.checkpoint.entry_writer import build_entries
+from tfless.formats.checkpoint.data_writer import Shard, write_shard
 from tfless.formats.checkpoint.files import (
     V2_SUFFIX,
     at_prefix,
@@ -19,31 +18,18 @@ from tfless.formats.checkpoint.files import (
     in_folder,
     old_suffixes,
 )
-from tfless.formats.checkpoint.header import VERSION, to_key
+from tfless.formats.checkpoint.header import VERSION
 from tfless.formats.checkpoint.object_building import with_object_graph
 from tfless.formats.checkpoint.opening import open_checkpoint
 from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
-from tfless.formats.checkpoint.strings import encode_string_batches, encode_strings, encode_variants
 from tfless.formats.checkpoint.table_writer import build_table
-from tfless.formats.stored_bytes import encoded, stored_bytes
 from tfless.proto.schema import message_class
-from tfless.proto.variant import Variant
 from tfless.storage.location import Location
 from tfless.storage.publish import Publication
-from tfless.tensors.checksums import PendingChecks, Progress
-from tfless.tensors.crc import combine, crc32c
 from tfless.tensors.file import TensorFile
-from tfless.tensors.pieces import Array, Region
+from tfless.tensors.pieces import Region
 
 MAX_SHARDS = 99_999  # File names have five digits.
-
-Entry = tuple[bytes, bytes]
-
-
-class Shard(NamedTuple):
-    number: int
-    names: Sequence[str]
-    location: Location
 
 
 class BundleWriter(Writer):
@@ -71,7 +57,7 @@ class BundleWriter(Writer):
 
     def stage_bundle(self, job: Job, publication: Publication) -> None:
         """Write the data files, each as one task of the mapper, and then the index."""
-        parents: Sequence[Entry] = ()
+        parents: Sequence[tuple[bytes, bytes]] = ()
         if self._partitions:
             sliced = Partitioned(job.file, job.names, self._partitions)
             job, parents = job._replace(file=sliced, names=sliced.names), sliced.parents
@@ -84,19 +70,18 @@ class BundleWriter(Writer):
         header = message_class("checkpoint", "BundleHeaderProto")(
             num_shards=len(shards), version={"producer": VERSION}
         )
-        entries = [(b"", header.SerializeToString()), *parents]
+        entries = {b"": header.SerializeToString(), **dict(parents)}
         if mapper:
-            written = mapper(partial(_write_shard, job.file, None), shards)
+            written = mapper(partial(write_shard, job.file, None), shards)
         else:
-            written = map(partial(_write_shard, job.file), [part.progress for part in jobs], shards)
+            written = map(partial(write_shard, job.file), [part.progress for part in jobs], shards)
         for part, (shard_entries, checks) in zip(jobs, written, strict=True):
-            entries += shard_entries
+            entries |= shard_entries
             job.checks.merge(checks)
             if mapper and part.progress:
                 part.progress(part.nbytes, part.nbytes)
         # A staged set with an index counts as whole after a crash, so its source must have passed by then.
         job.checks.settle(mapper)
-        entries.sort()
         with publication.stage(".index").create() as sink:
             sink.write(build_table(entries))
 
@@ -180,42 +165,3 @@ def write_state_file(folder: Location, name: str) -> str | None:
             sink.write(state.state_text(name))
         publication.commit()
     return None
-
-
-def _write_shard(
-    file: TensorFile, progress: Progress | None, shard: Shard
-) -> tuple[list[Entry], PendingChecks]:
-    number, names, location = shard
-    job = Job(file, names, PendingChecks(), progress)
-    sizes: list[int] = []
-    crcs: list[int] = []
-    # Not exclusive: the name is ours alone, and a cluster runs a task again when its worker dies.
-    with location.create(exclusive=False) as sink:
-        for parts, chunks in encoded(job, _encode, _encode_in_parts):
-            stored, batch_crcs = [data for data, _ in chunks], [crc for _, crc in chunks]
-            sink.writelines(stored)
-            name, region = parts[0]
-            if (
-                region is not None and sizes and name == names[len(sizes) - 1]
-            ):  # A part has a batch to itself.
-                sizes[-1] += len(stored[0])
-                crcs[-1] = combine(crcs[-1], batch_crcs[0], len(stored[0]))
-            else:
-                sizes += map(len, stored)
-                crcs += batch_crcs
-    entries = build_entries(number, file.specs_of(names), sizes, crcs)
-    return list(zip(map(to_key, names), entries, strict=True)), job.checks
-
-
-def _encode(array: Array) -> tuple[bytes | memoryview, int]:
-    if not array.dtype.hasobject:
-        data = stored_bytes(array)
-        return data, crc32c(data, 0)
-    items = array.ravel().tolist()
-    parts, crc = encode_variants(items) if items and type(items[0]) is Variant else encode_strings(items)
-    return b"".join(parts), crc
-
-
-def _encode_in_parts(arrays: Iterator[Array]) -> tuple[bytes, int]:
-    parts, crc = encode_string_batches(array.ravel().tolist() for array in arrays)
-    return b"".join(parts), crc
