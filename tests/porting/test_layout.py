@@ -1,6 +1,7 @@
 """Layouts need no framework. tests/conformance/test_porting.py holds them to TensorFlow's outputs."""
 
 import cProfile
+import shutil
 
 import numpy as np
 import pytest
@@ -210,10 +211,10 @@ def test_keras_1_is_refused_by_name(path, words):
 
 
 @needs_shared
-def test_a_graph_past_the_limit_is_passed_over_with_a_note(monkeypatch):
+def test_a_graph_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(flat_graph, "MAX_FOLLOWED_NODES", 10)
-    with tfless.open(CORPUS / "v2-packt-lstm") as file:
-        assert "over 10 nodes" in take_inventory(file).notes[0]
+    with tfless.open(CORPUS / "v2-packt-lstm") as file, pytest.raises(tfless.Error, match="over 10 nodes"):
+        take_inventory(file)
 
 
 def test_a_rename_rule_for_each_layer_costs_in_step_with_the_layers():
@@ -226,3 +227,22 @@ def test_a_rename_rule_for_each_layer_costs_in_step_with_the_layers():
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(800) < 4.5 * calls(200)
+
+
+@pytest.mark.parametrize("kept", [0, 1, 5000])
+def test_a_cut_graph_is_not_passed_over(tmp_path, kept):
+    for path in (DATA / "training").glob("named.*"):
+        shutil.copy(path, tmp_path)
+    meta = tmp_path / "named.meta"
+    meta.write_bytes(meta.read_bytes()[:kept])
+    with pytest.raises(tfless.Error, match=r"named\.meta.*could be wrong without it"):
+        laid_out(tmp_path / "named")
+
+
+def test_a_damaged_object_graph_is_not_passed_over(tmp_path):
+    for path in (DATA / "checkpoints").glob("keras.*"):
+        shutil.copy(path, tmp_path)
+    data = tmp_path / "keras.data-00000-of-00001"
+    data.write_bytes(data.read_bytes().replace(b"hidden", b"hidder"))
+    with pytest.raises(tfless.errors.ChecksumError, match="_CHECKPOINTABLE_OBJECT_GRAPH"):
+        laid_out(tmp_path / "keras")

@@ -65,7 +65,6 @@ class Inventory(NamedTuple):
     is_ordered: bool
     layers: list[Layer]  # As the file records them, with or without weights.
     ignored: list[str]  # Optimizer state, moving averages and bookkeeping.
-    notes: list[str]
     keras_model: Model | None
 
 
@@ -84,20 +83,13 @@ def take_inventory(file: TensorFile) -> Inventory:
         weight.may_be_flipped = original_keys.get(weight.key) in flipped
     recorded = {key for layer in layers for key in layer.weights.values()}
     weights += _named_weights({key: spec for key, spec in specs.items() if key not in recorded}, labels)
-    notes = []
     if original.format in _WITH_GRAPH and not any(layer.config for layer in layers):
-        try:
-            uses = _read_uses(original, keys)
-        except NotFoundError:
-            uses = []
-        except Error as error:
-            uses = []
-            notes.append(f"The graph could not be read, so kinds and settings are unchecked: {error}")
+        uses = _read_uses(original, keys)
         _name_after_ops(weights, uses)
         weights = _follow_graph(weights, uses, original.format == _FROZEN)
         is_ordered = is_ordered or bool(uses)
     ignored = file.specs().keys() - {weight.key for weight in weights}
-    return Inventory(weights, is_ordered, layers, sorted(ignored), notes, keras_model)
+    return Inventory(weights, is_ordered, layers, sorted(ignored), keras_model)
 
 
 def _keras_model(file: TensorFile) -> Model | None:
@@ -258,11 +250,21 @@ def _read_uses(original: TensorFile, keys: Mapping[str, str]) -> list[Use]:
     is_frozen = original.format == _FROZEN
     if original.location is None:
         return []
-    place = find_graph(original.location)
+    try:
+        place = find_graph(original.location)
+    except NotFoundError:
+        return []
     if place.canonical() == original.location.canonical() and not is_frozen:
         return []  # A V1 checkpoint with no graph beside it.
     shapes = {old: original.spec(old).shape for old in keys if original.spec(old).dtype.is_floating}
-    uses = find_uses(graph.load(place), shapes, is_frozen)
+    try:
+        uses = find_uses(graph.load(place), shapes, is_frozen)
+    except Error as error:
+        error.reason += (
+            " The graph shows how each weight is used, so the port could be wrong without it. To go by names "
+            "alone, first copy the weights with `tfless convert`."
+        )
+        raise
     return [use._replace(keys={leaf: keys[old] for leaf, old in use.keys.items()}) for use in uses]
 
 

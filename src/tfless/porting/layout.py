@@ -99,7 +99,7 @@ def relayout(
     if not tensors:
         raise PortError("there are no weights to lay out.", path=file.path)
     if notes is not None:
-        notes += [*inventory.notes, *(f"{some(names)}: {text}" for text, names in cautions.items())]
+        notes += [f"{some(names)}: {text}" for text, names in cautions.items()]
     return tensors
 
 

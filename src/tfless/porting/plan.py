@@ -73,7 +73,7 @@ def make_plan(file: TensorFile, model: Any, choices: Choices) -> Plan:
     generation = inventory.keras_model.generation if inventory.keras_model else None
     for pair in pairs:
         problems += settings.conflicts(pair, framework, generation)
-    notes = [*inventory.notes, *settings.cautions(pairs, inventory.layers, framework)]
+    notes = list(settings.cautions(pairs, inventory.layers, framework))
     if averages and not choices.use_ema:
         notes.append(
             f"The source has a moving average (EMA) of {counted(len(averages), 'weight')}. Models are often "

@@ -239,8 +239,11 @@ def damaged_graph(folder):
     for suffix in (".index", ".data-00000-of-00001"):
         shutil.copy(folder / f"slim{suffix}", folder / f"cut{suffix}")
     (folder / "cut.meta").write_bytes((folder / "slim.meta").read_bytes()[:5000])
-    notes = "\n".join(tfless.port(folder / "cut", models.SlimCnn()).notes)
-    assert "graph could not be read" in notes and "use_ema=True" in notes, notes
+    text = refusal(partial(tfless.port, folder / "cut", models.SlimCnn()))
+    assert "cut.meta" in text and "tfless convert" in text, text
+    tfless.convert(folder / "cut", folder / "copy" / "m")
+    notes = "\n".join(tfless.port(folder / "copy" / "m", models.SlimCnn()).notes)
+    assert "use_ema=True" in notes, notes
 
 
 def tf1_checks(folder):

@@ -265,7 +265,7 @@ class Bundle(SlicedFile):
     def layers(self) -> Sequence[Layer]:
         from tfless.formats.keras.objects import layers_of
 
-        graph = self._graph_if_readable
+        graph = self._graph_if_readable or self.object_graph()  # Which says why, if it is damaged.
         return layers_of(self, graph, self.files.folder) if graph else ()
 
     def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
