@@ -111,26 +111,17 @@ def test_bookkeeping_is_left_out_and_named(tmp_path):
     assert "ITERATOR_STATE" in saved.notes[0]
 
 
-def test_an_export_gets_an_object_graph_on_its_way_back(tmp_path):
-    tfless.convert(CHECKPOINTS / "objects", tmp_path / "a.npz", exclude="table")
-    saved = tfless.convert(tmp_path / "a.npz", tmp_path / "back", add={"extra": 1})
-    assert "made from its keys" in saved.notes[0] and "ignores 'extra'" in saved.notes[1]
-    with tfless.open(CHECKPOINTS / "objects") as original, tfless.open(tmp_path / "back") as back:
-        keys = {variable.key for variable in back.object_graph().variables().values()}
-        assert keys == {key for key in original if key.endswith("/VARIABLE_VALUE")}
-        assert all(back.labels()[key].path == original.labels()[key].path for key in keys)
-
-
-def test_keys_that_cannot_give_an_object_graph_are_refused_with_ways_out(tmp_path):
-    export, back = tmp_path / "a.npz", tmp_path / "back"
-    tfless.convert(CHECKPOINTS / "keras", export)
-    with pytest.raises(errors.InvalidArgumentError, match=r"which layers own 'opt/_trainable_variables/0"):
+def test_tf2_keys_without_their_object_graph_are_refused_with_ways_out(tmp_path):
+    export, back, graph = tmp_path / "a.npz", tmp_path / "back", "_CHECKPOINTABLE_OBJECT_GRAPH"
+    keys = tfless.convert(CHECKPOINTS / "keras", export).names
+    with pytest.raises(errors.InvalidArgumentError, match=r"a\.npz.*would restore nothing.*--values-from"):
         tfless.convert(export, back)
     assert os.listdir(tmp_path) == ["a.npz"]
-    by_name = tfless.convert(export, back, rename={"/.ATTRIBUTES/VARIABLE_VALUE": ""})
+    tfless.convert(CHECKPOINTS / "keras", back, replace=export)
+    assert tfless.diff(CHECKPOINTS / "keras", back).same
+    by_name = tfless.convert(export, back, rename={"/.ATTRIBUTES/VARIABLE_VALUE": ""}, overwrite=True)
     assert "opt/_trainable_variables/0" in by_name.names
-    tfless.convert(CHECKPOINTS / "keras", back, replace=export, overwrite=True)
-    assert list(tfless.open(back)) == list(tfless.open(CHECKPOINTS / "keras"))
+    assert tfless.convert(export, back, add={graph: b""}, overwrite=True).names == [graph, *keys]
 
 
 @pytest.mark.parametrize("destination", FORMATS)

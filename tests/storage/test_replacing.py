@@ -31,7 +31,7 @@ def test_a_saved_model_replaces_only_its_own_files(tmp_path, in_place):
     for name in ("notes.txt", "assets/mine.txt", "variables/mine.txt", "assets.extra/warm/up"):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (target / name).write_text("mine")
-    tfless.save(target / "runs/best", {VALUE: np.float32([7, 8])})
+    tfless.convert(source, target / "runs/best", replace={VALUE: np.float32([7, 8])})
     before = files_in(target)
     with tfless.open(target / "runs/best") as values:
         tfless.convert(source, target, saved_model=True, overwrite=True, replace=values, max_shard_size=1)

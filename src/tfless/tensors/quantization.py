@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tfless import dtypes
 from tfless.dtypes import DType
 from tfless.errors import Error, InvalidArgumentError
-from tfless.tensors.derived import Derived, Input, borrowed, same_regions
-from tfless.tensors.file import TensorFile
-from tfless.tensors.overlay import Overlay
+from tfless.tensors.derived import Derived, DerivedFile, Input, borrowed, same_regions
+from tfless.tensors.file import Description, Followup, Label, Provenance, TensorFile
 from tfless.tensors.pieces import Array, Region, Shape, make_spec
+from tfless.tensors.roles import Roles
 from tfless.tensors.scales import Quantization
 from tfless.tensors.views import ArrayFile
+
+if TYPE_CHECKING:
+    from tfless.tensors.layers import Layer
 
 SCALE_SUFFIX = ".scale"
 ZERO_POINT_SUFFIX = ".zero_point"
@@ -69,18 +73,67 @@ def with_scales(file: TensorFile, holds: Callable[[DType], bool] | None = None) 
     return _WithScales(file, unpacked | {name: borrowed(scales, name) for name in arrays})
 
 
-class _Unquantized(Overlay):
+class _Overlay(DerivedFile):
+    """A file with some tensors replaced or added. All that the file knows of the others still holds."""
+
+    def __init__(self, source: TensorFile, tensors: Mapping[str, Derived]) -> None:
+        others = {name: borrowed(source, name) for name in source.names if name not in tensors}
+        super().__init__(source.path, {**others, **tensors})
+        self.source = source
+        self.format = source.format
+        self.location = source.location
+        self.metadata = source.metadata
+        self.holds_objects = source.holds_objects
+
+    @property
+    def index_names(self) -> Collection[str]:
+        return self.source.index_names
+
+    @cached_property
+    def roles(self) -> Roles:
+        return self.source.roles
+
+    def labels(self) -> Mapping[str, Label]:
+        return self.source.labels()
+
+    def layers(self) -> Sequence[Layer]:
+        return self.source.layers()
+
+    def describe(self) -> Description | None:
+        return self.source.describe()
+
+    def provenance(self) -> Provenance:
+        return self.source.provenance()
+
+    def origin(self, name: str) -> str:
+        return self.source.origin(name) if name in self.source else ""
+
     def quantization(self, name: str) -> Quantization | None:
         return None  # It is applied, or is in tensors of its own.
 
+    def gaps(self) -> Mapping[str, str]:
+        return self.source.gaps()
 
-class _Dequantized(_Unquantized):
+    def stored_slices(self, name: str) -> Sequence[Region]:
+        return self.source.stored_slices(name) if name in self.source else ()
+
+    def notes(self) -> list[str]:
+        return self.source.notes()
+
+    def restore_notes(self) -> list[str]:
+        return self.source.restore_notes()
+
+    def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:
+        return self.source.follow_edit(kept, altered)
+
+
+class _Dequantized(_Overlay):
     def close(self) -> None:
         super().close()
         self.source.close()
 
 
-class _WithScales(_Unquantized):
+class _WithScales(_Overlay):
     def notes(self) -> list[str]:
         note = (
             f"Quantized tensors are saved as stored, with NAME{SCALE_SUFFIX} and NAME{ZERO_POINT_SUFFIX} "

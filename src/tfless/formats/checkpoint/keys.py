@@ -13,8 +13,7 @@ from tfless.tensors.file import Label
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
-VARIABLE_VALUE = "VARIABLE_VALUE"
-VARIABLE_SUFFIX = ATTRIBUTES + VARIABLE_VALUE
+VARIABLE_SUFFIX = ATTRIBUTES + "VARIABLE_VALUE"
 SLOT_MARK = "/.OPTIMIZER_SLOT/"
 
 
@@ -24,14 +23,10 @@ def variable_key(path: Iterable[str]) -> str:
 
 def label_from_key(key: str) -> Label:
     path, _, attribute = key.replace(SLOT_MARK, "/").partition(ATTRIBUTES)
-    steps = [step for step in steps_of(path) if step]
+    steps = [_unescaped(step) for step in path.split("/") if step]
     if not key.endswith(VARIABLE_SUFFIX):
         steps.append(attribute)
     return Label(tuple(steps))
-
-
-def steps_of(path: str) -> list[str]:
-    return list(map(_unescaped, path.split("/"))) if path else []
 
 
 def _unescaped(step: str) -> str:

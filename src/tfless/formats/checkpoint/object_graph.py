@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tfless.errors import DataLossError
-from tfless.formats.checkpoint.keys import ATTRIBUTES, VARIABLE_SUFFIX, VARIABLE_VALUE, label_from_key
+from tfless.formats.checkpoint.keys import ATTRIBUTES, VARIABLE_SUFFIX, label_from_key
 from tfless.proto.schema import Message, parse
 from tfless.tensors.file import Label
 
@@ -33,7 +33,7 @@ _OPTIMIZER_MARKS = (
 _OLDER_MARKS = {"iter", "learning_rate", "decay"}
 _SGD_SETTINGS = {*_OLDER_MARKS, "momentum", "weight_decay", "loss_scale", "base_optimizer"}
 # Keras lists every variable in these too, under numbers that say nothing.
-FLAT_LISTS = ("variables", "trainable_variables", "non_trainable_variables")
+_FLAT_LISTS = ("variables", "trainable_variables", "non_trainable_variables")
 
 
 class Slot(NamedTuple):
@@ -92,7 +92,7 @@ class ObjectGraph:
             number: Variable(attribute.checkpoint_key, attribute.full_name)
             for number, node in enumerate(self.nodes)
             for attribute in node.attributes
-            if attribute.name == VARIABLE_VALUE
+            if attribute.name == "VARIABLE_VALUE"
         }
 
     def items(self, node: int, name: str) -> dict[str, int]:
@@ -137,7 +137,7 @@ class ObjectGraph:
     def paths(self) -> dict[int, tuple[str, ...]]:
         """Paths avoid optimizers and flat lists where they can, though Keras keys weights by way of both."""
         paths: dict[int, tuple[str, ...]] = {0: ()} if self.nodes else {}
-        lists = {own[name] for own in self.children for name in FLAT_LISTS if name in own}
+        lists = {own[name] for own in self.children for name in _FLAT_LISTS if name in own}
         for closed in (self.optimizers | lists, self.optimizers, ()):
             for child, (parent, name) in self._routes(paths, closed).items():
                 if parent in paths and len(paths[parent]) < MAX_PATH_LENGTH:

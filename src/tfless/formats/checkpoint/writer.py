@@ -19,7 +19,7 @@ from tfless.formats.checkpoint.files import (
     old_suffixes,
 )
 from tfless.formats.checkpoint.header import VERSION
-from tfless.formats.checkpoint.object_building import with_object_graph
+from tfless.formats.checkpoint.keys import GRAPH_KEY, VARIABLE_SUFFIX
 from tfless.formats.checkpoint.opening import open_checkpoint
 from tfless.formats.checkpoint.partitioned import Partitioned, partitions_of
 from tfless.formats.checkpoint.table_writer import build_table
@@ -90,11 +90,12 @@ class CheckpointWriter(BundleWriter):
     title = "V2 checkpoint"
 
     def __init__(self, target: Location, tensors: TensorFile, options: WriteOptions) -> None:
-        super().__init__(target, with_object_graph(tensors.restorable()), options)
+        super().__init__(target, tensors.restorable(), options)
         if suffix := V2_SUFFIX.search(target.name):
             raise InvalidArgumentError(
                 f"give the checkpoint's prefix, without {suffix[0]}.", path=str(target)
             )
+        _require_object_graph(self.tensors)
         self.keep_slices_of(*self.tensors.provenance())
 
     def notes(self) -> list[str]:
@@ -136,6 +137,17 @@ class CheckpointWriter(BundleWriter):
                 )
         except DataLossError:
             return False
+
+
+def _require_object_graph(tensors: TensorFile) -> None:
+    """None can be made from the keys: each spells one path to its variable, and a restore may take others."""
+    if GRAPH_KEY not in tensors and any(name.endswith(VARIABLE_SUFFIX) for name in tensors):
+        raise InvalidArgumentError(
+            "these are a TF2 checkpoint's keys without its object graph, so TensorFlow would restore nothing "
+            "from them. Convert the original checkpoint instead, and give these tensors to --values-from "
+            f"(replace=). Or, to read them only by name, add --rename {VARIABLE_SUFFIX} ''.",
+            path=tensors.path or None,
+        )
 
 
 def write_state_file(folder: Location, name: str) -> str | None:
