@@ -271,6 +271,9 @@ class TensorFile(Mapping[str, "Array"]):
     def labels(self) -> Mapping[str, Label]:
         return {}
 
+    def require_labels(self) -> None:
+        """Raise if `labels` falls short because what records them is damaged."""
+
     def layers(self) -> Sequence[Layer]:
         """The model's layers in order; empty where the file does not record them."""
         return ()

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from tfless.errors import Error
+
 Role = Literal["weight", "optimizer", "ema", "bookkeeping"]
 ROLES: tuple[Role, ...] = ("weight", "optimizer", "ema", "bookkeeping")
 
@@ -34,6 +36,13 @@ class Roles:
         self.tables: dict[str, str] = {}  # Each hash table's values, and its keys.
         # Weights that are keyed under another object, and the keys that their own paths would give them.
         self.expected_keys: dict[str, str] = {}
+        self.damage: Error | None = None  # To the graph or config that would have told more.
+
+    def require_evidence(self) -> None:
+        """A listing can do with what names show. What acts on the roles cannot."""
+        if damage := self.damage:
+            reason = f"{damage.reason} It is needed to tell the weights from averages and optimizer state."
+            raise type(damage)(reason, path=damage.path, tensor=damage.tensor)
 
     def of(self, name: str) -> Role:
         return self.others.get(name, "weight")
@@ -84,6 +93,7 @@ class Roles:
         roles.seeds = {names[key] for key in self.seeds if key in names}
         roles.tables = pairs(self.tables)
         roles.expected_keys = {key: it for key, it in self.expected_keys.items() if names.get(key) == key}
+        roles.damage = self.damage
         return roles
 
     def update(self, other: Roles) -> None:
@@ -101,3 +111,4 @@ class Roles:
         self.seeds |= other.seeds
         self.tables |= other.tables
         self.expected_keys |= other.expected_keys
+        self.damage = self.damage or other.damage

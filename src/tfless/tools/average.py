@@ -100,6 +100,7 @@ class Mean(DerivedFile):
         for file in files[:-1]:
             _require_match(file, last)
         roles = last.roles
+        roles.require_evidence()
         table_keys = set(roles.tables.values())
         mean = _MeanOf(len(files))
         tensors = {}

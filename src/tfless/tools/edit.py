@@ -89,6 +89,8 @@ def edit(
     try:
         draft = _filtered(as_file(source), names, include, exclude)
         draft.sequential = sequential
+        if use_ema or drop_optimizer or replace is not None or transform:
+            draft.source.roles.require_evidence()
         _end_training(draft, use_ema, ema_names, drop_optimizer)
         if replace is not None:
             values = as_file(replace)
@@ -156,6 +158,8 @@ def _filtered(file: TensorFile, naming: Naming, include: Patterns, exclude: Patt
     include = list(include) if isinstance(include, Iterator) else include
     exclude = list(exclude) if isinstance(exclude, Iterator) else exclude
     names = select(file, naming, include, exclude)
+    if naming != "key":
+        file.provenance().original.require_labels()
     spared = lost_by_key(file, names, include, exclude) if naming == "key" else []
     if spared:
         names = {key: key for key in sorted([*names, *spared])}
@@ -187,6 +191,8 @@ def _other_file(
 ) -> Draft:
     """A file that gives values or tensors, named and trimmed as the source is."""
     other = _filtered(file, naming, (), ())
+    if use_ema or drop_optimizer:
+        file.roles.require_evidence()
     if use_ema:
         training_state.use_any_averages(other, ema_names)
     if drop_optimizer:
@@ -241,7 +247,10 @@ class _Caster:
         """A decay rate of 0.999 is 1.0 in bfloat16, and a loss scale is past float16's range."""
         dtype = scalar.spec.dtype
         is_narrowed = dtype.is_floating and dtype is not self._target and self._target.size <= dtype.size
-        return is_narrowed and origin.file.roles.of(origin.name) in ("optimizer", "bookkeeping")
+        if not is_narrowed:
+            return False
+        origin.file.roles.require_evidence()
+        return origin.file.roles.of(origin.name) in ("optimizer", "bookkeeping")
 
     def cast(self, name: str, tensor: Derived) -> Derived:
         dtype, shape, _ = tensor.spec

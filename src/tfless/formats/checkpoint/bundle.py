@@ -46,6 +46,7 @@ _WORTH_COLUMNS = 16  # Fewer tensors are quicker to look up one by one.
 class Bundle(SlicedFile):
     format = "V2 checkpoint"
     has_checksums = True
+    _graph_damage: Error | None = None
 
     def __init__(self, files: CheckpointFiles, table: Table, header: bytes, verify: bool) -> None:
         super().__init__(str(files), table.source, verify)
@@ -242,14 +243,16 @@ class Bundle(SlicedFile):
         try:
             return self.object_graph()
         except Error as error:
-            require_damage(error)
+            self._graph_damage = require_damage(error)
             return None
 
     @cached_property
     def roles(self) -> Roles:
         from tfless.formats.checkpoint.roles import checkpoint_roles
 
-        return checkpoint_roles(self.intact_specs()[0], self._graph_if_readable, self.files)
+        roles = checkpoint_roles(self.intact_specs()[0], self._graph_if_readable, self.files)
+        roles.damage = roles.damage or self._graph_damage
+        return roles
 
     def labels(self) -> Mapping[str, Label]:
         graph = self._graph_if_readable
@@ -262,10 +265,17 @@ class Bundle(SlicedFile):
 
         return relabel(graph.labels(), self, graph, self.files.folder)
 
+    def require_labels(self) -> None:
+        graph = self._graph_if_readable or self.object_graph()  # Which says why, if it is damaged.
+        if graph and graph.children and "layer-0" in graph.children[0]:
+            from tfless.formats.keras.saved_model import SavedModel
+
+            SavedModel(self.files.folder).records  # noqa: B018
+
     def layers(self) -> Sequence[Layer]:
         from tfless.formats.keras.objects import layers_of
 
-        graph = self._graph_if_readable or self.object_graph()  # Which says why, if it is damaged.
+        graph = self._graph_if_readable or self.object_graph()
         return layers_of(self, graph, self.files.folder) if graph else ()
 
     def follow_edit(self, kept: Mapping[str, str], altered: Collection[str]) -> Followup:

@@ -51,9 +51,17 @@ def find_folder(folder: Location) -> Found | None:
             raise pickled_weights(str(folder))
         return None
     with closing(config.open()) as source:
-        if b'"class_name"' not in source.head(4096):
+        if b'"class_name"' not in source.head(4096) and _is_json(source):  # Else ours, and damaged.
             return None
     return Found(weights, (config, metadata) if metadata.is_file() else (config,))
+
+
+def _is_json(source: Source) -> bool:
+    try:
+        read_json(source, CONFIG)
+    except DataLossError:
+        return False
+    return True
 
 
 def find_shards(index: Location, source: Source) -> Found | None:

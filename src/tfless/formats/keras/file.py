@@ -151,23 +151,19 @@ class KerasFile(StoredFile):
                 self.release()
 
     @cached_property
-    def _meaning_if_readable(self) -> Meaning | None:
-        """The values can be listed and read whatever has become of the config."""
-        try:
-            return self.meaning
-        except Error as error:
-            require_damage(error)
-            return None
-
-    @cached_property
     def roles(self) -> Roles:
-        if self._meaning_if_readable:
-            return self._meaning_if_readable.roles
+        if not self._problems_of_meaning:
+            return self.meaning.roles
         state = [key for key in self.names if key.startswith(("optimizer/vars/", "optimizer_weights/"))]
-        return Roles(dict.fromkeys(state, "optimizer"))
+        roles = Roles(dict.fromkeys(state, "optimizer"))
+        roles.damage = self._problems_of_meaning[0]
+        return roles
 
     def labels(self) -> Mapping[str, Label]:
-        return self._meaning_if_readable.labels if self._meaning_if_readable else {}
+        return {} if self._problems_of_meaning else self.meaning.labels
+
+    def require_labels(self) -> None:
+        self.meaning  # noqa: B018
 
     def layers(self) -> Sequence[Layer]:
         return self.meaning.layers
@@ -179,10 +175,10 @@ class KerasFile(StoredFile):
 
     def intact_specs(self) -> tuple[Mapping[str, Spec], list[Error]]:
         specs, problems = super().intact_specs()
-        return specs, problems or self._problems_of_meaning()
+        return specs, problems or list(self._problems_of_meaning)
 
     def survey(self) -> tuple[Iterable[str], list[Error]]:
-        problems = self._problems_of_meaning()
+        problems = list(self._problems_of_meaning)
         try:
             for _, content in self.package.others() if self.package and not problems else ():
                 for _ in content:
@@ -191,7 +187,9 @@ class KerasFile(StoredFile):
             problems.append(error.about(path=self.path))
         return self.names, problems
 
-    def _problems_of_meaning(self) -> list[Error]:
+    @cached_property
+    def _problems_of_meaning(self) -> Sequence[Error]:
+        """The values can be listed and read whatever has become of the config."""
         try:
             self.meaning  # noqa: B018
         except Error as error:

@@ -6,11 +6,12 @@ the same JSON is in saved_model.pb, in the object graph (7) of a MetaGraph (2).
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import NamedTuple
 
+from tfless.errors import DataLossError
 from tfless.formats.keras.containers import require_config_size
 from tfless.proto.schema import Message, parse
 from tfless.proto.wire import Scanner
@@ -47,11 +48,22 @@ class SavedModel:
             with closing(metadata.open()) as source:
                 require_config_size(source.size, metadata.name)
                 records = dict(_records_in(BytesSource(source.read(0, source.size), source.name)))
+            self._require_all(records, metadata)
         else:
             users = (node.user_object for node in self._objects)
             records = {number: Record(it.identifier, it.metadata) for number, it in enumerate(users)}
         marks = (*_LAYER_MARKS, METRIC_MARK)
         return {number: it for number, it in records.items() if it.identifier in marks and it.metadata}
+
+    def _require_all(self, records: Mapping[int, Record], metadata: Location) -> None:
+        """The file has no checksum or end mark, so only the graph shows that it is cut short."""
+        for number, node in enumerate(self._objects):
+            if node.user_object.identifier in _LAYER_MARKS and number not in records:
+                raise DataLossError(
+                    "it lacks layers that saved_model.pb has, so it is cut short or from another save. Fetch "
+                    "it again.",
+                    path=str(metadata),
+                )
 
     def is_trainable(self, number: int) -> bool:
         return number >= len(self._objects) or bool(self._objects[number].variable.trainable)

@@ -68,6 +68,9 @@ class TfjsFile(StoredFile):
         except Error:  # The values can be listed whatever has become of the config.
             return {}
 
+    def require_labels(self) -> None:
+        self.layers()
+
     @cached_property
     def _layers(self) -> Layers | None:
         from tfless.formats.tfjs.topology import read_layers
