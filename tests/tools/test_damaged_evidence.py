@@ -79,6 +79,17 @@ def test_keras_metadata_that_ends_after_any_record(tmp_path):
         assert_refused(copy, sound, "keras_metadata.pb", [{"names": "variable"}, {"layout": "torch"}])
 
 
+def test_keras_metadata_of_a_larger_model_that_was_saved_there_before(tmp_path):
+    sound = DATA / "keras/keras2-saved-model"
+    record = b"\x10\xff\x7f\x22\x0f_tf_keras_layer\x2a\x02{}"
+    copy = damaged_copy(
+        sound, "keras_metadata.pb", lambda data: data + b"\n%c" % len(record) + record, tmp_path
+    )
+    assert_refused(copy, sound, r"keras_metadata\.pb.*delete it", [{"names": "variable"}])
+    (copy / "keras_metadata.pb").unlink()
+    assert tfless.edit(copy, names="variable")
+
+
 @pytest.mark.parametrize("state", [b"", b'model_checkpoint_path: "ck', b'model_checkpoint_path: "ckpt-3"'])
 def test_a_state_file_that_does_not_tell_where_a_run_ends(tmp_path, state):
     for step in (1, 2, 10):

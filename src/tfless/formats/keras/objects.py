@@ -41,6 +41,7 @@ _ADDED = frozenset(
 )
 _TRANSIENT = ("states", "_random_generator", "_rng")
 _KERAS_3_MARKS = ("_operations", "_inbound_nodes", "_functional", "_kernel")
+_EXPORT_MARK = "_all_variables"  # What model.export() writes has flat lists of variables, and no layers.
 
 
 class Graph(Protocol):
@@ -127,6 +128,8 @@ class _Reader:
         if not self._children or any(mark in it for it in self._children for mark in _KERAS_3_MARKS):
             return None
         root = self._children[0]
+        if _EXPORT_MARK in root:
+            return None
         if 0 in self._records or "layer-0" in root or ("root" in root and "save_counter" not in root):
             return 0
         holders = {child for child in root.values() if child and self._holds_weights(child)}

@@ -79,7 +79,8 @@ def numbered_plan(model: Model, sequential: Patterns) -> Plan:
         advice = "Load the model in Keras 2, and convert the SavedModel that model.save writes."
     else:
         advice = (
-            "Convert the model's SavedModel; or write a .h5 file, which load_weights matches by position."
+            "Write a .h5 file, which load_weights matches by position. Or, if the source is not the model's "
+            "SavedModel, convert that."
         )
     _refuse(doubts, "in a .weights.h5 file", f"{_SAY_SEQUENTIAL}\n{advice}" if may_be_graph else advice)
     return plan

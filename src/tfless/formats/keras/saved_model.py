@@ -48,22 +48,23 @@ class SavedModel:
             with closing(metadata.open()) as source:
                 require_config_size(source.size, metadata.name)
                 records = dict(_records_in(BytesSource(source.read(0, source.size), source.name)))
-            self._require_all(records, metadata)
+            self._require_match(records, metadata)
         else:
             users = (node.user_object for node in self._objects)
             records = {number: Record(it.identifier, it.metadata) for number, it in enumerate(users)}
         marks = (*_LAYER_MARKS, METRIC_MARK)
         return {number: it for number, it in records.items() if it.identifier in marks and it.metadata}
 
-    def _require_all(self, records: Mapping[int, Record], metadata: Location) -> None:
-        """The file has no checksum or end mark, so only the graph shows that it is cut short."""
-        for number, node in enumerate(self._objects):
-            if node.user_object.identifier in _LAYER_MARKS and number not in records:
-                raise DataLossError(
-                    "it lacks layers that saved_model.pb has, so it is cut short or from another save. Fetch "
-                    "it again.",
-                    path=str(metadata),
-                )
+    def _require_match(self, records: Mapping[int, Record], metadata: Location) -> None:
+        """The file has no checksum or end mark, and tf.saved_model.save leaves an older one in place."""
+        marks = {number: node.user_object.identifier for number, node in enumerate(self._objects)}
+        lacks_layers = any(mark in _LAYER_MARKS and number not in records for number, mark in marks.items())
+        if lacks_layers or any(marks.get(number) != it.identifier for number, it in records.items()):
+            raise DataLossError(
+                "its layers are not those of saved_model.pb. If it is cut short, fetch it again. If it is "
+                "left from an earlier save to this folder, delete it.",
+                path=str(metadata),
+            )
 
     def is_trainable(self, number: int) -> bool:
         return number >= len(self._objects) or bool(self._objects[number].variable.trainable)

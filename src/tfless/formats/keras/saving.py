@@ -140,8 +140,8 @@ class KerasWriter(FileWriter):
         if not isinstance(layers, Layers) or not layers.model.root.all_keys():
             raise InvalidArgumentError(
                 "Keras matches weights to layers by class or position, and the source records no Keras "
-                "layers. Convert a Keras file, or a SavedModel or checkpoint from Keras 2; or give these "
-                "tensors to one with --values-from."
+                "layers. Convert a Keras file, or what Keras 2's model.save or save_weights wrote (not "
+                "model.export); or give these tensors to one with --values-from."
             )
         model = layers.model
         names = [it.name for it in model.root.walk() if "hard_sigmoid" in it.config.values()]
