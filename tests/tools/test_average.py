@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import ml_dtypes
 import numpy as np
@@ -163,3 +164,12 @@ def test_hash_tables_are_averaged_by_key(tmp_path):
     assert_same(tfless.load(tmp_path / "a"), second | {"t-values": np.float32([31, 51, 11])})
     with pytest.raises(errors.InvalidArgumentError, match=r"'t-values'.*other keys"):
         tfless.average([first | {"t-keys": np.array([5, 1, 4])}, second], tmp_path / "b")
+
+
+def test_a_zipped_run_folder(tmp_path):
+    for step in (1, 2, 10):
+        tfless.save(tmp_path / f"run/ckpt-{step}", {"w": float(step)})
+    (tmp_path / "run/checkpoint").write_text('model_checkpoint_path: "ckpt-10"')
+    archive = shutil.make_archive(tmp_path / "run", "zip", tmp_path, "run")
+    tfless.average(archive, tmp_path / "mean.npz", last=2)
+    assert tfless.load(tmp_path / "mean.npz")["w"] == 6

@@ -47,7 +47,7 @@ def find(path: PathLike, storage_options: StorageOptions = None, *, quest: Quest
 def find_all(path: PathLike, storage_options: StorageOptions = None) -> list[Location]:
     """Every model that a pattern fits or a folder holds, each once, oldest first."""
     typed = as_location(path, storage_options, FOLDER_MARKS)
-    place = enter_archives(typed) or typed
+    place = _below_wrappers(enter_archives(typed) or typed)
     if not place.is_file():
         for formats in (_VARIABLES.formats, FORMATS):
             matches = matches_in(place, formats)
@@ -64,9 +64,7 @@ def find_series(path: PathLike, storage_options: StorageOptions = None) -> Serie
     place = enter_archives(typed) or typed
     if not place.is_dir() or is_model_folder(place):
         return None
-    if place.is_archived:  # A zipped folder usually has one folder at its top.
-        while len(names := place.children()) == 1 and (place / names[0]).is_dir():
-            place = place / names[0]
+    place = _below_wrappers(place)
     rows = [row for row in FORMATS if row.has_series]
     matches = matches_in(place, rows)
     if len(matches) < 2 or matches_in(place, [row for row in FORMATS if row not in rows]):
@@ -106,6 +104,13 @@ def find_variables(location: Location) -> Found:
         if location.is_dir():
             raise EmptyFolderError(error.reason, path=error.path) from None
         raise DataLossError(error.reason, path=error.path) from None
+
+
+def _below_wrappers(place: Location) -> Location:
+    """A zipped folder usually has one folder at its top."""
+    while place.is_archived and len(names := place.children()) == 1 and (place / names[0]).is_dir():
+        place = place / names[0]
+    return place
 
 
 def _require(location: Location, quest: Quest) -> Match:

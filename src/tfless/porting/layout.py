@@ -77,7 +77,12 @@ def relayout(
             cautions.setdefault(text, []).append(layer.name)
         for name, value in first.items():
             if name in tensors:
-                raise PortError(f"two weights would be called {name!r}. Try --names path.", path=file.path)
+                raise PortError(
+                    f"two weights would be called {name!r}. If --names path does not tell them apart, lay "
+                    f"out {some([kept[key] for key in layer.stored_keys()])} alone, with --include and "
+                    "--rename. Then --exclude them, and give that file to --add.",
+                    path=file.path,
+                )
             tensors[name] = _derive(value, values, layer)
     if unheeded:
         kind = min(unheeded)
