@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from operator import methodcaller
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ def read_ahead(
     tasks: Iterable[Task],
     most_ahead: int,
     abandon: Callable[[list[Future[Result]]], object],
+    result_of: Callable[[Future[Result]], Result] = methodcaller("result"),
 ) -> Generator[Result, None, None]:
     """`start` each task, with at most `most_ahead` started beyond the one whose result is awaited.
 
@@ -28,9 +30,9 @@ def read_ahead(
         for task in tasks:
             started.append(start(task))
             if len(started) > most_ahead:
-                yield started.popleft().result()
+                yield result_of(started.popleft())
         while started:
-            yield started.popleft().result()
+            yield result_of(started.popleft())
     finally:
         abandon(list(started))
 

@@ -8,6 +8,7 @@ results are carved, page-aligned, from slabs of huge pages.
 from __future__ import annotations
 
 import mmap
+from functools import cache
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tfless.tensors.slabs import pool
 
 PADDING = 48  # Before the bytes in a bytearray, to keep clear of that slow offset.
 POOLED_FROM = 64 << 10
+_KEPT_BY_THE_HEAP = 32 << 20
 _PAGE = mmap.PAGESIZE
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
@@ -39,6 +41,16 @@ def scratch(size: int) -> Array:
     """Bytes from the heap, page-aligned unless they are few."""
     if size < 16 * _PAGE:
         return np.empty(size, np.uint8)
+    _let_the_heap_keep_batches()
     memory = np.empty(size + _PAGE, np.uint8)
     start = -memory.__array_interface__["data"][0] % _PAGE
     return memory[start : start + size]
+
+
+@cache
+def _let_the_heap_keep_batches() -> None:
+    """glibc keeps twice as much free memory as the largest block that it has freed, so free a large one.
+
+    Or it would give back each batch's pages, and fault them in for the next. These are never touched.
+    """
+    np.empty(_KEPT_BY_THE_HEAP // 2, np.uint8)

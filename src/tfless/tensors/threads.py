@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from tfless.storage.read_ahead import in_threads
+from tfless.storage.read_ahead import in_threads, read_ahead
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -79,8 +83,67 @@ def stream(
     """The results in order, computed only a little ahead of their use, so that memory stays bounded."""
     if len(tasks) < 2:
         yield from map(work, tasks)
+    elif threads:
+        yield from in_threads(work, tasks, threads)
     else:
-        yield from in_threads(work, tasks, thread_count(threads))
+        cores = thread_count()
+        team = _Team(work, max(cores - 1, 1))
+        yield from read_ahead(team.start, tasks, cores + 1, team.stop, team.result_of)
+
+
+class _Team(Generic[Task, Result]):
+    """Helpers, and a caller that works while it waits. With more threads than cores, all idle on the GIL."""
+
+    def __init__(self, work: Callable[[Task], Result], helpers: int) -> None:
+        self._work = work
+        self._waiting: SimpleQueue[tuple[Future[Result], Task] | None] = SimpleQueue()
+        self._helpers = _helpers
+        self._count = helpers
+        self._requests: list[_Request] = []
+
+    def start(self, task: Task) -> Future[Result]:
+        from concurrent.futures import Future
+
+        future: Future[Result] = Future()
+        self._waiting.put((future, task))
+        if not self._requests:
+            self._requests = [_Request(self._serve) for _ in range(self._count)]
+            self._helpers.ask(self._requests)
+        return future
+
+    def result_of(self, future: Future[Result]) -> Result:
+        with suppress(Empty):
+            while not future.done() and (job := self._waiting.get_nowait()):
+                self._perform(*job)
+        return future.result()
+
+    def stop(
+        self, abandoned: Sequence[Future[Result]], is_finalizing: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        """Returns once no task is running."""
+        if is_finalizing():  # A stream left open at exit: its helpers will never answer.
+            return
+        for future in abandoned:
+            future.cancel()
+        for _ in self._requests:
+            self._waiting.put(None)
+        self._helpers.dismiss(self._requests)
+
+    def _serve(self) -> None:
+        while job := self._waiting.get():
+            self._perform(*job)
+            del job  # It would keep a result alive until the next task comes.
+
+    def _perform(self, future: Future[Result], task: Task) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            future.set_result(self._work(task))
+        except Exception as failure:  # It is raised in its turn.
+            future.set_exception(failure)
+        except BaseException as interruption:
+            future.set_exception(interruption)
+            raise
 
 
 class _Request:
@@ -89,7 +152,7 @@ class _Request:
     def __init__(self, work: Callable[[], None]) -> None:
         self.work: Callable[[], None] | None = work
         self.failure: BaseException | None = None
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # The collector may end a stream on its own helper.
 
     def serve(self) -> None:
         if not self.lock.acquire(blocking=False):
