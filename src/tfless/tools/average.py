@@ -179,19 +179,21 @@ def _means(read: Callable[[int], list[Array]], count: int) -> list[Array]:
 
 
 def _wide_means(read: Callable[[int], list[Array]], count: int, scale: float) -> list[Array]:
-    sums: list[Array] = []
-    for position in range(count):
-        for index, array in enumerate(read(position)):
-            wide = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, order="C")
-            if scale != 1:
-                _as_reals(wide)[:] *= scale
-            if position == 0:
-                sums.append(wide)
-            else:
-                sums[index] += wide
+    sums = [_widened(array, scale) for array in read(0)]
+    for position in range(1, count):
+        for total, array in zip(sums, read(position), strict=True):
+            # NumPy widens a little at a time, in the cache, so a copy is needed only to scale it.
+            np.add(total, array if scale == 1 else _widened(array, scale), out=total, dtype=total.dtype)
     for total in sums:
         _as_reals(total)[:] /= count * scale
     return sums
+
+
+def _widened(array: Array, scale: float) -> Array:
+    wide: Array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, order="C")
+    if scale != 1:
+        _as_reals(wide)[:] *= scale
+    return wide
 
 
 def _as_reals(array: Array) -> Array:
