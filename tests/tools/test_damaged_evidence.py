@@ -7,6 +7,7 @@ import pytest
 import tfless
 from tfless import errors
 from tfless.proto.wire import Scanner
+from tfless.storage.local import LocalFile
 from tfless.storage.source import BytesSource
 
 from support import DATA
@@ -51,6 +52,21 @@ def test_a_training_graph(tmp_path, damage):
         tfless.average([DATA / "training/named", copy / "named"], tmp_path / "mean")
     (copy / "named.meta").unlink()
     assert tfless.edit(copy / "named", drop_optimizer=True)
+
+
+def test_a_training_graph_that_may_not_be_read(monkeypatch):
+    read_into = LocalFile.read_into
+
+    def refusing(self, offset, buffer):
+        if self.name.endswith(".meta"):
+            raise errors.PermissionDeniedError("no.", path=self.name)
+        read_into(self, offset, buffer)
+
+    monkeypatch.setattr(LocalFile, "read_into", refusing)
+    file = tfless.open(DATA / "training/named")
+    assert "weight" in {file.info(name).role for name in file}
+    with pytest.raises(errors.PermissionDeniedError, match=r"named\.meta"):
+        tfless.edit(DATA / "training/named", drop_optimizer=True)
 
 
 def test_a_training_graph_in_text_is_not_damaged(tmp_path):

@@ -33,7 +33,7 @@ def checkpoint_roles(specs: Mapping[str, Spec], objects: ObjectGraph | None, fil
             raise
         except Error as error:  # The checkpoint still lists.
             meta_graphs = []
-            roles.damage = error if isinstance(error, DataLossError) else None
+            roles.damage = error
         for meta_graph in meta_graphs:
             refine_from_graph(meta_graph, specs, roles)
     return roles
