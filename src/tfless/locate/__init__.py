@@ -25,6 +25,7 @@ __all__ = [
     "find_graph",
     "find_series",
     "find_variables",
+    "is_model_folder",
     "resolve",
 ]
 

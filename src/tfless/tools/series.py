@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from tfless import locate
 from tfless.api import Openable
 from tfless.errors import InvalidArgumentError, InvalidTypeError, MissingFileError
-from tfless.formats.table import FOLDER_MARKS
 from tfless.storage.location import Location
 from tfless.storage.paths import PathLike, StorageOptions, as_location
 from tfless.tensors.units import counted, some
@@ -132,7 +131,7 @@ def _current_run(found: list[Location], path: PathLike, storage_options: Storage
     try:
         latest = locate.find(path, storage_options).found.location
     except InvalidArgumentError as error:  # Several fit, and no state file says which is the latest.
-        if any((found[0].parent / mark).is_file() for mark in FOLDER_MARKS):
+        if locate.is_model_folder(found[0].parent):
             error.reason += "\nOr choose the run with a quoted pattern, such as 'run/ckpt-*'."
             raise
         if len(set(map(_stem, found))) == 1:

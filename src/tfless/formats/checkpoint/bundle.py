@@ -259,7 +259,7 @@ class Bundle(SlicedFile):
         if graph is None:
             names, _ = self.survey()
             return ObjectGraph(b"", list(names)).labels()
-        if not graph.children or "layer-0" not in graph.children[0]:  # Not a Keras 2 model.
+        if not graph.is_keras_2_model:
             return graph.labels()
         from tfless.formats.keras.objects import relabel
 
@@ -267,7 +267,7 @@ class Bundle(SlicedFile):
 
     def require_labels(self) -> None:
         graph = self._graph_if_readable or self.object_graph()  # Which says why, if it is damaged.
-        if graph and graph.children and "layer-0" in graph.children[0]:
+        if graph and graph.is_keras_2_model:
             from tfless.formats.keras.saved_model import SavedModel
 
             SavedModel(self.files.folder).records  # noqa: B018

@@ -76,6 +76,11 @@ class ObjectGraph:
                 if spare < 0:
                     raise DataLossError("the object graph gives the same tensors to very many objects.")
 
+    @property
+    def is_keras_2_model(self) -> bool:
+        """Whether the root is a functional or sequential one."""
+        return bool(self.children) and "layer-0" in self.children[0]
+
     def keys_of(self, attribute: Message) -> list[str]:
         """The tensors behind an attribute. A hash table's or iterator's key is only a prefix of theirs."""
         prefix = attribute.checkpoint_key

@@ -80,7 +80,7 @@ class Partitioned(TensorFile):
     ) -> None:
         super().__init__(file.path)
         self.tuning = file.tuning
-        self.parents: list[tuple[bytes, bytes]] = []
+        self.parents: dict[bytes, bytes] = {}
         self._file = file
         self._parts: dict[str, Part] = {name: (name, None) for name in names if name not in partitions}
         for name, regions in partitions.items():
@@ -92,7 +92,7 @@ class Partitioned(TensorFile):
                 extents = [(axis.start, len(axis)) for axis in region]
                 entry.slices.add(extent=[{"start": start, "length": length} for start, length in extents])
                 self._parts[to_name(slice_key(to_key(name), extents))] = name, region
-            self.parents.append((to_key(name), entry.SerializeToString()))
+            self.parents[to_key(name)] = entry.SerializeToString()
 
     def is_splittable(self, name: str) -> bool:
         return self._file.is_splittable(self._parts[name][0])

@@ -57,7 +57,7 @@ class BundleWriter(Writer):
 
     def stage_bundle(self, job: Job, publication: Publication) -> None:
         """Write the data files, each as one task of the mapper, and then the index."""
-        parents: Sequence[tuple[bytes, bytes]] = ()
+        parents: Mapping[bytes, bytes] = {}
         if self._partitions:
             sliced = Partitioned(job.file, job.names, self._partitions)
             job, parents = job._replace(file=sliced, names=sliced.names), sliced.parents
@@ -70,7 +70,7 @@ class BundleWriter(Writer):
         header = message_class("checkpoint", "BundleHeaderProto")(
             num_shards=len(shards), version={"producer": VERSION}
         )
-        entries = {b"": header.SerializeToString(), **dict(parents)}
+        entries = {b"": header.SerializeToString(), **parents}
         if mapper:
             written = mapper(partial(write_shard, job.file, None), shards)
         else:
